@@ -1,0 +1,1 @@
+"""What every part shares: checks that name a leaf, masking and optional imports."""

@@ -1,0 +1,62 @@
+"""The one way to word a user's mistake, and to raise it from compiled code."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+PyTree = Any
+
+
+def mistake(subject: str, expected: object, found: object, fix: str = "") -> str:
+    """Words an error: what is at fault, what was due, what was there, and the repair."""
+    return f"{subject}: expected {expected}, found {found}. {fix}".rstrip()
+
+
+def named_leaves(
+    tree: PyTree, name: str, is_leaf: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Yields each leaf with its path as a user would write it, such as `action['arm']`."""
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
+        yield name + jax.tree_util.keystr(path), leaf
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf is a tracer, whose value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def require_concrete(tree: PyTree, subject: str, fix: str) -> None:
+    """Guards a host-only feature; `fix` names the traceable way."""
+    if is_traced(tree):
+        raise TypeError(mistake(f"{subject} is host only", "concrete arrays", "traced ones", fix))
+
+
+def static_int(value: Any, name: str, minimum: int = 0) -> int:
+    """Returns a size or a count as a Python int."""
+    if is_traced(value):
+        fix = "It decides a shape, so make it a static argument."
+        raise TypeError(mistake(name, "a Python int", "a traced value", fix))
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(mistake(name, "an int", repr(value)))
+    if operator.index(value) < minimum:
+        raise ValueError(mistake(name, f"at least {minimum}", value))
+    return operator.index(value)
+
+
+def fail_if(condition: Any, describe: Callable[..., str], *values: Any) -> None:
+    """Raises `ValueError(describe(*values))` if the scalar `condition` holds, compiled or not.
+
+    Under a trace this costs a host callback, and JAX wraps the error in its runtime error.
+    """
+
+    def check(condition: Any, *values: Any) -> None:
+        # Tested again because `vmap` runs both branches of a `cond`.
+        if condition:
+            raise ValueError(describe(*(np.asarray(value) for value in values)))
+
+    if not is_traced(condition, values):
+        return check(condition, *values)
+    jax.lax.cond(condition, lambda: jax.debug.callback(check, condition, *values), lambda: None)
