@@ -1,0 +1,5 @@
+"""Fitting batches of steps to networks."""
+
+from jaxagents.networks.utils import BatchSquash, flatten_batch, unflatten_batch
+
+__all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]

@@ -1,0 +1,109 @@
+"""Merging several batch axes into one for a network, and splitting them again."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.arrays import as_arrays, check_leading
+from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+
+__all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
+
+
+@jax.tree_util.register_static
+class _BatchShape(tuple[int, ...]):
+    """A tuple with no leaves, so that `jit` leaves its sizes as Python ints."""
+
+    __slots__ = ()
+
+
+def flatten_batch(tree: PyTree, batch_dims: int) -> tuple[PyTree, tuple[int, ...]]:
+    """Merges the first `batch_dims` axes of every leaf into one, in row-major order.
+
+    Args:
+        tree: Leaves of shape `[*batch_shape, ...]`.
+        batch_dims: How many axes to merge. Zero adds an axis of size 1.
+
+    Returns:
+        Leaves of shape `[prod(batch_shape), ...]`, and `batch_shape`: a tuple that stays static
+        on its way into and out of a jitted function.
+
+    >>> flat, batch_shape = flatten_batch({"x": jnp.zeros((5, 3, 4))}, 2)
+    >>> flat["x"].shape, batch_shape
+    ((15, 4), (5, 3))
+    >>> unflatten_batch(flat["x"].sum(-1), batch_shape).shape
+    (5, 3)
+    """
+    batch_dims = static_int(batch_dims, "batch_dims")
+    tree = as_arrays(tree, "tree")
+    leaves = list(named_leaves(tree, "tree"))
+    if not leaves:
+        fix = "The batch shape is read from an array."
+        raise ValueError(mistake("tree", "at least one array", repr(tree), fix))
+    for path, leaf in leaves:
+        if leaf.ndim < batch_dims:
+            fix = "Lower batch_dims, or give this leaf its batch axes."
+            expected = f"at least {batch_dims} axes"
+            raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
+    first_path, first = leaves[0]
+    batch_shape = _BatchShape(first.shape[:batch_dims])
+    check_leading(tree, "tree", batch_shape, first_path)
+    # Spelled out, because -1 cannot be inferred beside an empty axis.
+    size = math.prod(batch_shape)
+    flat = jax.tree.map(lambda x: jnp.asarray(x).reshape(size, *x.shape[batch_dims:]), tree)
+    return flat, batch_shape
+
+
+def unflatten_batch(tree: PyTree, batch_shape: Sequence[int]) -> PyTree:
+    """Splits the first axis of every leaf: `[prod(batch_shape), ...]` to `[*batch_shape, ...]`.
+
+    The structure, the dtypes and the trailing axes need not be those that were flattened.
+    """
+    shape = _as_shape(batch_shape)
+    size = math.prod(shape)
+    tree = as_arrays(tree, "tree")
+    for path, leaf in named_leaves(tree, "tree"):
+        if leaf.shape[:1] != (size,):
+            expected = f"a first axis of {size}, to split into {shape}"
+            fix = "Pass the batch_shape that was returned with this batch."
+            raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
+    return jax.tree.map(lambda x: jnp.asarray(x).reshape(shape + x.shape[1:]), tree)
+
+
+def _as_shape(batch_shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(batch_shape, Sequence):
+        fix = "Pass the second result of flattening."
+        raise TypeError(mistake("batch_shape", "a tuple of ints", repr(batch_shape), fix))
+    return tuple(static_int(size, f"batch_shape[{i}]") for i, size in enumerate(batch_shape))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class BatchSquash:
+    """`flatten_batch` and `unflatten_batch` for a fixed number of batch axes. It caches nothing.
+
+    >>> squash = BatchSquash(2)
+    >>> flat, batch_shape = squash.flatten(jnp.zeros((5, 3, 4)))
+    >>> flat.shape, squash.unflatten(flat, batch_shape).shape
+    ((15, 4), (5, 3, 4))
+    """
+
+    batch_dims: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "batch_dims", static_int(self.batch_dims, "batch_dims"))
+
+    def flatten(self, tree: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+        """`[*batch_shape, ...]` to `[prod(batch_shape), ...]`; also returns `batch_shape`."""
+        return flatten_batch(tree, self.batch_dims)
+
+    def unflatten(self, tree: PyTree, batch_shape: Sequence[int]) -> PyTree:
+        """`[prod(batch_shape), ...]` to `[*batch_shape, ...]`."""
+        shape = _as_shape(batch_shape)
+        if len(shape) != self.batch_dims:
+            fix = "Pass the batch_shape that this BatchSquash's flatten returned."
+            raise ValueError(mistake("batch_shape", f"{self.batch_dims} sizes", shape, fix))
+        return unflatten_batch(tree, shape)
