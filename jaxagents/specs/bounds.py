@@ -1,0 +1,136 @@
+"""Exact arithmetic on bounds. It runs on the host, where 64 bits are always available."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import is_traced, mistake
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether `dtype` is a real floating type, bfloat16 and its kin included."""
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_whole(dtype: Any) -> bool:
+    """Whether `dtype` holds integers or booleans."""
+    return bool(jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_)
+
+
+def canonical(dtype: Any) -> np.dtype:
+    """The dtype that JAX uses for `dtype` under the current x64 setting."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def dtype_range(dtype: Any) -> tuple[Any, Any]:
+    """The least and the greatest finite value, as Python numbers. Complex types: of each part."""
+    if dtype == np.bool_:
+        return 0, 1
+    if is_whole(dtype):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+
+
+def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
+    """Casts to `dtype`. Floats may round; anything that would wrap or overflow is refused."""
+    if is_traced(value):
+        fix = "Build the spec outside `jit`, or under `jax.ensure_compile_time_eval()`."
+        raise TypeError(mistake(name, "concrete numbers", "traced ones", fix))
+    given = np.asarray(value)
+    if given.dtype == object:
+        numeric = all(isinstance(item, int | float) for item in given.flat)
+    else:
+        numeric = is_whole(given.dtype) or is_float(given.dtype)
+    if not numeric:
+        raise TypeError(mistake(name, "real numbers", repr(value)))
+    if given.size == 0:
+        return given.astype(dtype)
+    low, high = dtype_range(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if is_whole(dtype):
+            if isinstance(value, list | tuple) and given.dtype == np.float64:
+                given = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
+            wrong = given[given % 1 != 0].tolist()
+            wrong = wrong or [x for x in (given.min(), given.max()) if not low <= int(x) <= high]
+            expected = f"whole numbers from {low} to {high}"
+        else:
+            cast = given.astype(dtype)
+            wide = given.astype(np.float64) if given.dtype == object else given
+            wrong = wide[np.isnan(cast) | (np.isinf(cast) & np.isfinite(wide))].tolist()
+            expected = f"numbers from {low:g} to {high:g}"
+    if wrong:
+        fix = "Correct the value, or choose a dtype that holds it."
+        raise ValueError(mistake(name, f"{expected}, as {dtype} holds", wrong[0], fix))
+    return given.astype(dtype)
+
+
+def any_above(low: np.ndarray, high: np.ndarray) -> bool:
+    """`(low > high).any()`, without building the grid that a column and a row broadcast to."""
+    if low.size == 0 or high.size == 0:
+        return False
+    rank = max(low.ndim, high.ndim)
+    low, high = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (low, high))
+    most = low.max(tuple(i for i in range(rank) if high.shape[i] == 1), keepdims=True)
+    least = high.min(tuple(i for i in range(rank) if low.shape[i] == 1), keepdims=True)
+    return bool(np.any(most > least))
+
+
+def saturate(bound: np.ndarray, dtype: Any) -> np.ndarray:
+    """Casts between whole types or between floats, stopping at the ends. Infinities stay."""
+    if bound.dtype == dtype:
+        return bound
+    low, high = dtype_range(dtype)
+    if not is_whole(dtype):
+        wide = bound.astype(np.float64)
+        return np.where(np.isinf(wide), wide, np.clip(wide, low, high)).astype(dtype)
+    wide = widen(bound)
+    least, most = dtype_range(wide.dtype)
+    return np.asarray(np.clip(wide, max(low, least), min(high, most))).astype(dtype)
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    """The same values in 64 bits."""
+    if not is_whole(array.dtype):
+        return array.astype(np.float64)
+    return array.astype(np.uint64 if array.dtype == np.uint64 else np.int64)
+
+
+def spans(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """`high - low` for whole numbers, as uint64, which holds any such difference."""
+    return np.asarray(np.subtract(widen(high).astype(np.uint64), widen(low).astype(np.uint64)))
+
+
+def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A spec's bounds in `dtype`, its own or the canonical one. Unbounded: all of `dtype`."""
+    if not hasattr(spec, "minimum"):
+        least, most = dtype_range(dtype) if is_whole(dtype) else (-np.inf, np.inf)
+        if is_float(dtype) and not np.isinf(np.array(np.inf).astype(dtype)):
+            least, most = dtype_range(dtype)  # Some 8-bit floats have no infinity.
+        return np.array(least).astype(dtype), np.array(most).astype(dtype)
+    if dtype != spec.dtype:
+        least, most = dtype_range(dtype)
+        if np.any(spec.minimum > most) or np.any(spec.maximum < least):
+            fix = "Shift the bounds, or turn on 64 bits: jax.config.update('jax_enable_x64', True)."
+            raise ValueError(mistake(name, f"bounds with values that fit {dtype}", spec, fix))
+    return saturate(spec.minimum, dtype), saturate(spec.maximum, dtype)
+
+
+def outside(values: Any, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
+    """Which `values` are below `low`, and which above `high`. Whole types may differ.
+
+    The result is NumPy for NumPy values. A NaN is neither below nor above.
+    """
+    if not is_whole(low.dtype):
+        return values < low, values > high
+    least, most = dtype_range(values.dtype)
+    below = (values < saturate(low, values.dtype)) | (widen(low) > most)
+    above = (values > saturate(high, values.dtype)) | (widen(high) < least)
+    return below, above
+
+
+def show(bound: np.ndarray) -> str:
+    """A bound on one short line."""
+    text = np.array2string(bound, separator=", ", threshold=16, formatter={"all": str})
+    return " ".join(text.split())

@@ -1,0 +1,261 @@
+"""The four spec classes: immutable, hashable pytree nodes without children."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import mistake
+from jaxagents.specs import bounds
+from jaxagents.specs.conformance import conforms_exactly
+from jaxagents.specs.registration import register
+from jaxagents.specs.shapes import Shape, as_shape, shapes_agree
+
+
+def _as_dtype(dtype: Any) -> np.dtype:
+    if dtype is None:  # NumPy would read it as float64.
+        raise TypeError(mistake("dtype", "a dtype", None, "Name one, such as np.float32."))
+    dtype = np.dtype(dtype)
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
+        fix = "JAX arrays hold nothing else: encode the data as numbers."
+        raise TypeError(mistake("dtype", "numbers or booleans", dtype, fix))
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _either(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+class Spec:
+    """What the two families share."""
+
+    _on_device: ClassVar[bool]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register(cls)
+
+    def __init__(self, shape: Any, dtype: Any, name: str | None = None) -> None:
+        if not isinstance(name, str | None):
+            fix = "Bounds go to BoundedArraySpec or BoundedTensorSpec."
+            raise TypeError(mistake("name", "a string or None", repr(name), fix))
+        if self._on_device and isinstance(shape, int | np.integer):
+            shape = (shape,)
+        self._shape = as_shape(shape, "shape")
+        self._dtype = _as_dtype(dtype)
+        self._name = name
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of one value, without batch axes. `None` is an unknown dimension."""
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype as given, even where JAX would narrow it."""
+        return self._dtype
+
+    @property
+    def name(self) -> str | None:
+        """A label for people."""
+        return self._name
+
+    @classmethod
+    def from_spec(cls, spec: Any, name: str | None = None) -> Self:
+        """Copies the shape, dtype and name of any spec. A bounded class keeps its bounds too."""
+        return cls(spec.shape, spec.dtype, _either(name, getattr(spec, "name", None)))
+
+    def replace(self, shape: Any = None, dtype: Any = None, name: str | None = None) -> Self:
+        """A changed copy. `None` keeps a field."""
+        return type(self)(
+            _either(shape, self.shape), _either(dtype, self.dtype), _either(name, self.name)
+        )
+
+    def _compared(self) -> tuple[Any, ...]:
+        name = self.name if self._on_device else None
+        return self._on_device, isinstance(self, Bounded), self.shape, self.dtype, name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def __repr__(self) -> str:
+        fields = f"shape={self.shape}, dtype={self.dtype.name}"
+        if isinstance(self, Bounded):
+            fields += f", minimum={bounds.show(self.minimum)}, maximum={bounds.show(self.maximum)}"
+        if self.name is not None:
+            fields += f", name={self.name!r}"
+        return f"{type(self).__name__}({fields})"
+
+
+class Bounded(Spec):
+    """What the two bounded classes share."""
+
+    def __init__(
+        self, shape: Any, dtype: Any, minimum: Any, maximum: Any, name: str | None = None
+    ) -> None:
+        Spec.__init__(self, shape, dtype, name)
+        if jnp.issubdtype(self.dtype, jnp.complexfloating):
+            fix = "Complex numbers have no order: use an unbounded spec."
+            raise TypeError(mistake("dtype", "a real dtype", self.dtype, fix))
+        low, high = self._as_bound(minimum, "minimum"), self._as_bound(maximum, "maximum")
+        if bounds.any_above(low, high):
+            found = f"minimum {bounds.show(low)} and maximum {bounds.show(high)}"
+            subject = "min has values greater than max"
+            raise ValueError(mistake(subject, "minimum <= maximum", found, "Swap or widen them."))
+        # Bytes stay read-only through pickling, and compare quickly in the jit cache.
+        self._minimum, self._maximum = (low.shape, low.tobytes()), (high.shape, high.tobytes())
+
+    def _as_bound(self, value: Any, name: str) -> np.ndarray:
+        if value is None:
+            raise ValueError(mistake(name, "a bound", None, "Give both, or use TensorSpec."))
+        bound = bounds.exact(value, self.dtype, name)
+        pairs = zip(bound.shape[::-1], self.shape[::-1], strict=False)
+        if bound.ndim > len(self.shape) or any(size not in (1, dim) for size, dim in pairs):
+            subject = f"{name} is not compatible with the shape"
+            expected = f"a shape that broadcasts to {self.shape}"
+            raise ValueError(mistake(subject, expected, bound.shape))
+        if bounds.is_whole(self.dtype):
+            return bound
+        wide = bounds.widen(bound)
+        empty = np.inf if name == "minimum" else -np.inf
+        if np.any(wide == empty):
+            raise ValueError(mistake(name, "a bound that some finite value meets", empty))
+        if self._on_device:
+            return bound
+        return np.asarray(np.clip(wide, *bounds.dtype_range(self.dtype))).astype(self.dtype)
+
+    @property
+    def minimum(self) -> np.ndarray:
+        """The inclusive lower bound: read-only, in the spec's dtype, shaped as it was given."""
+        return np.frombuffer(self._minimum[1], self.dtype).reshape(self._minimum[0])
+
+    @property
+    def maximum(self) -> np.ndarray:
+        """The inclusive upper bound: read-only, in the spec's dtype, shaped as it was given."""
+        return np.frombuffer(self._maximum[1], self.dtype).reshape(self._maximum[0])
+
+    @property
+    def num_values(self) -> np.ndarray | None:
+        """How many values each element can take, in the spec's shape; `None` for floats.
+
+        The counts are int64, or Python ints where one is too large. Unknown dimensions count as 1.
+        """
+        if not bounds.is_whole(self.dtype):
+            return None
+        spans = bounds.spans(self.minimum, self.maximum)
+        dtype: Any = np.int64 if np.all(spans < 2**63 - 1) else object
+        counts = np.asarray(spans.astype(dtype) + 1, dtype)
+        return np.broadcast_to(counts, [_either(dim, 1) for dim in self.shape])
+
+    @classmethod
+    def from_spec(cls, spec: Any, name: str | None = None) -> Self:
+        """Copies any spec. One without bounds gets the finite range of its dtype."""
+        low, high = bounds.dtype_range(_as_dtype(spec.dtype))
+        low, high = getattr(spec, "minimum", low), getattr(spec, "maximum", high)
+        return cls(spec.shape, spec.dtype, low, high, _either(name, getattr(spec, "name", None)))
+
+    def replace(  # type: ignore[override]
+        self,
+        shape: Any = None,
+        dtype: Any = None,
+        minimum: Any = None,
+        maximum: Any = None,
+        name: str | None = None,
+    ) -> Self:
+        """A changed copy, checked like a new spec. `None` keeps a field."""
+        given = shape, dtype, minimum, maximum, name
+        held = self.shape, self.dtype, self.minimum, self.maximum, self.name
+        return type(self)(*map(_either, given, held))
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, Bounded) and super().__eq__(other)):
+            return False
+        return bool(np.all(self.minimum == other.minimum) and np.all(self.maximum == other.maximum))
+
+    __hash__ = Spec.__hash__
+
+
+class ArraySpec(Spec):
+    """The shape and dtype of a host array. Equality ignores the name.
+
+    >>> ArraySpec((3,), np.float32).check_array(np.zeros(3, np.float32))
+    True
+    """
+
+    _on_device = False
+
+    def check_array(self, array: Any) -> bool:
+        """Whether this is one array or number of exactly this shape and dtype, within bounds."""
+        return conforms_exactly(self, array)
+
+    @staticmethod
+    def from_array(array: Any, name: str | None = None) -> "ArraySpec":
+        """The unbounded spec of an array or a number."""
+        if isinstance(array, int | float | complex):
+            array = np.asarray(array)
+        if not isinstance(array, np.ndarray | np.generic | jax.Array):
+            fix = "Stack it with np.asarray, or map over the nest."
+            raise ValueError(mistake("array", "an array or a number", type(array).__name__, fix))
+        return ArraySpec(array.shape, array.dtype, name)
+
+
+class BoundedArraySpec(Bounded, ArraySpec):
+    """An `ArraySpec` with inclusive bounds. Missing or infinite ones become the dtype's ends.
+
+    >>> BoundedArraySpec((2,), np.int8, minimum=[0, 5])
+    BoundedArraySpec(shape=(2,), dtype=int8, minimum=[0, 5], maximum=127)
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[int | None],
+        dtype: Any,
+        minimum: Any = None,
+        maximum: Any = None,
+        name: str | None = None,
+    ) -> None:
+        low, high = bounds.dtype_range(_as_dtype(dtype))
+        super().__init__(shape, dtype, _either(minimum, low), _either(maximum, high), name)
+
+
+class TensorSpec(Spec):
+    """The shape and dtype of a device array. Equality includes the name.
+
+    >>> TensorSpec((None, 3)).is_compatible_with(jnp.zeros((8, 3), jnp.float32))
+    True
+    """
+
+    _on_device = True
+
+    def __init__(self, shape: Any, dtype: Any = np.float32, name: str | None = None) -> None:
+        super().__init__(shape, dtype, name)
+
+    def is_compatible_with(self, spec_or_tensor: Any) -> bool:
+        """Whether the dtypes match and the shapes agree where known. Ignores names and bounds."""
+        other = spec_or_tensor
+        if not (hasattr(other, "shape") and hasattr(other, "dtype")):
+            return False
+        on_device = isinstance(other, jax.Array | jax.ShapeDtypeStruct)
+        dtype = bounds.canonical(self.dtype) if on_device else self.dtype
+        return bool(other.dtype == dtype) and shapes_agree(self.shape, other.shape)
+
+    @classmethod
+    def from_tensor(cls, tensor: Any, name: str | None = None) -> "TensorSpec":
+        """The unbounded spec of an array or a `jax.ShapeDtypeStruct`."""
+        if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+            fix = "Stack it with jnp.asarray, or map over the nest."
+            raise ValueError(mistake("tensor", "an array", type(tensor).__name__, fix))
+        return TensorSpec(tensor.shape, tensor.dtype, name)
+
+
+class BoundedTensorSpec(Bounded, TensorSpec):
+    """A `TensorSpec` with inclusive bounds. Both are required, and infinite ones stay so.
+
+    >>> BoundedTensorSpec((), np.int32, 0, 3, "action")
+    BoundedTensorSpec(shape=(), dtype=int32, minimum=0, maximum=3, name='action')
+    """

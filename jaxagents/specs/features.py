@@ -1,0 +1,139 @@
+"""Turning a nest of values into one float vector a step."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import Array, as_array
+from jaxagents._core.errors import PyTree, is_traced, mistake, named_leaves
+from jaxagents.specs import bounds
+from jaxagents.specs.conformance import within
+from jaxagents.specs.nests import beside, is_bounded, is_discrete, is_spec, named_specs
+from jaxagents.specs.shapes import batch_shape, check_one_batch
+
+MAX_ONE_HOT_COLUMNS = 65_536
+
+
+def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> jax.Array:
+    """Concatenates the leaves of `values`, in pytree order, into `[..., F]` floats.
+
+    Bounded integer leaves are one-hot, element after element, except 8-bit ones (pixels and
+    bits). The rest are flattened and cast. The result is float32, or float64 under x64.
+
+    A one-hot value outside its bounds raises `ValueError`. Under a trace, where that would need
+    a host callback, all of that leaf's columns in that row are NaN.
+
+    Args:
+        spec: A nest of specs.
+        values: A matching nest whose leaves share any leading batch axes.
+        one_hot: `True` or `False` for all integer and boolean leaves, or a nest like `spec` of
+            `True`, `False` and `None` (the default rule); one entry may cover a whole subtree.
+
+    >>> from jaxagents.specs import BoundedTensorSpec, TensorSpec
+    >>> spec = {"gear": BoundedTensorSpec((), np.int32, 1, 3), "speed": TensorSpec(())}
+    >>> spec_features(spec, {"gear": np.array([1, 3]), "speed": np.array([0.5, 2.0])}).tolist()
+    [[1.0, 0.0, 0.0, 0.5], [0.0, 0.0, 1.0, 2.0]]
+    """
+    if spec is None:
+        raise TypeError(mistake("spec", "a nest of specs", None, "Describe each leaf with a spec."))
+    leaves = [(path, leaf, _as_real(value, path)) for path, leaf, value in beside(spec, values)]
+    batch = check_one_batch([(path, batch_shape(leaf, x.shape, path)) for path, leaf, x in leaves])
+    columns = [
+        _one_hot(leaf, x, len(batch), path) if chosen else _flat(x, len(batch))
+        for (path, leaf, x), chosen in zip(leaves, _choices(spec, one_hot), strict=True)
+    ]
+    return _join(columns, batch)
+
+
+def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax.Array:
+    """Flattens and casts every leaf, keeping its first `outer_rank` axes: the rule with no spec."""
+    leaves = [(path, _as_real(leaf, path)) for path, leaf in named_leaves(values, name)]
+    if outer_rank and not leaves:
+        raise ValueError(mistake(name, "an array to take the batch shape from", "none"))
+    for path, x in leaves:
+        if x.ndim < outer_rank:
+            raise ValueError(mistake(path, f"at least {outer_rank} axes", f"shape {x.shape}"))
+    batch = check_one_batch([(path, x.shape[:outer_rank]) for path, x in leaves])
+    return _join([_flat(x, outer_rank) for _, x in leaves], batch)
+
+
+def _as_real(value: Any, path: str) -> Array:
+    array = as_array(value, path)
+    if not (bounds.is_whole(array.dtype) or bounds.is_float(array.dtype)):
+        fix = "Split a complex leaf into its real and imaginary parts."
+        raise TypeError(mistake(path, "real numbers", array.dtype, fix))
+    return array
+
+
+def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:
+    if len(columns) == 1:
+        return columns[0]
+    return jnp.concatenate(columns, axis=-1) if columns else jnp.zeros((*batch, 0), float)
+
+
+def _rows(x: Any, rank: int) -> Any:
+    return x.reshape(*x.shape[:rank], math.prod(x.shape[rank:]))
+
+
+def _flat(x: Array, rank: int) -> jax.Array:
+    return jnp.asarray(_rows(x, rank), bounds.canonical(float))
+
+
+def _choices(spec: PyTree, one_hot: PyTree) -> list[bool]:
+    """Whether each spec, in pytree order, is one-hot."""
+    flags, structure = jax.tree.flatten(one_hot, is_leaf=lambda flag: flag is None)
+    fix = "Give one flag, or nest the flags as the spec is nested."
+    if not all(isinstance(flag, bool | np.bool_ | None) for flag in flags):
+        raise TypeError(mistake("one_hot", "static True, False or None", one_hot, fix))
+    try:
+        subtrees = structure.flatten_up_to(spec)
+    except ValueError as error:
+        raise ValueError(mistake("one_hot", f"a nest like {spec}", one_hot, fix)) from error
+    choices = []
+    for flag, subtree in zip(flags, subtrees, strict=True):
+        for _, leaf in named_specs(subtree):
+            if flag is None:
+                choices.append(is_bounded(leaf) and is_discrete(leaf) and leaf.dtype.itemsize > 1)
+            else:  # A flag on a subtree spares its floats; on a float itself it is a mistake.
+                choices.append(bool(flag) and (is_spec(subtree) or bounds.is_whole(leaf.dtype)))
+    return choices
+
+
+def _one_hot(spec: Any, x: Array, rank: int, path: str) -> jax.Array:
+    fix = "Pass one_hot=False for this leaf, or give it a bounded integer spec with fewer values."
+    if not (spec.dtype == np.bool_ or (is_discrete(spec) and is_bounded(spec))):
+        raise ValueError(mistake(path, "a bounded integer spec for a one-hot", spec, fix))
+    dtype = bounds.canonical(spec.dtype)
+    inner = x.shape[rank:]
+    low, high = bounds.bounds_of(spec, spec.dtype, path)
+    spans = np.broadcast_to(bounds.spans(low, high), inner).ravel()
+    width = int(spans.sum(dtype=object)) + spans.size
+    if width > MAX_ONE_HOT_COLUMNS:
+        expected = f"a one-hot of at most {MAX_ONE_HOT_COLUMNS:,} columns"
+        raise ValueError(mistake(path, expected, f"{width:,}", fix))
+
+    allowed = within(spec, x, path)
+    if not is_traced(x) and not allowed.all():
+        expected = f"whole numbers from {bounds.show(low)} to {bounds.show(high)}"
+        fix = "Correct the value or the spec's bounds."
+        raise ValueError(mistake(path, expected, np.asarray(x)[~allowed][0], fix))
+
+    # Column c is hot when element[c] of the row equals wanted[c].
+    counts = spans.astype(np.int64) + 1
+    element = np.repeat(np.arange(counts.size), counts)
+    offsets = np.arange(width) - (np.cumsum(counts) - counts)[element]
+    first = np.broadcast_to(bounds.widen(low), inner).ravel()
+    wanted = first[element] + offsets.astype(first.dtype)
+    reachable = wanted.astype(dtype) == wanted  # Without x64, some columns can never be hot.
+    rows = jnp.asarray(_rows(x, rank)).astype(dtype)
+    if counts.size and np.all(counts == counts[0]):  # A broadcast is cheaper than a gather.
+        hot = _rows(rows[..., None] == wanted.astype(dtype).reshape(counts.size, -1), rank)
+    else:
+        hot = rows[..., element] == wanted.astype(dtype)
+    columns = (hot & reachable).astype(bounds.canonical(float))
+    if not is_traced(x):
+        return columns
+    return jnp.where(_rows(allowed, rank).all(-1, keepdims=True), columns, jnp.nan)

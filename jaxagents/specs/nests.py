@@ -1,0 +1,142 @@
+"""Walking nests of specs, alone or beside the values that they describe."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents.specs.classes import Spec
+from jaxagents.specs.shapes import batch_shape, check_one_batch
+
+
+def is_spec(value: Any) -> bool:
+    """Whether `value` is one spec of either family. Pass it to `jax.tree` as `is_leaf`."""
+    return isinstance(value, Spec)
+
+
+def not_a_spec(path: str, value: Any) -> str:
+    """Words the error for a leaf that should have been a spec."""
+    fix = "Build one, or convert with specs.from_gymnasium, from_gymnax or from_dm_env."
+    return mistake(path, "an ArraySpec or a TensorSpec", type(value).__name__, fix)
+
+
+def named_specs(specs: PyTree, name: str = "spec") -> list[tuple[str, Any]]:
+    """Every spec with its path, in pytree order."""
+    leaves = list(named_leaves(specs, name, is_spec))
+    for path, leaf in leaves:
+        if not is_spec(leaf):
+            raise TypeError(not_a_spec(path, leaf))
+    return leaves
+
+
+def map_named(function: Callable[[str, Any], Any], specs: PyTree, name: str = "spec") -> PyTree:
+    """Replaces each spec with `function(path, spec)`, called in pytree order."""
+    results = [function(path, spec) for path, spec in named_specs(specs, name)]
+    return jax.tree.structure(specs, is_leaf=is_spec).unflatten(results)
+
+
+def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map` with specs as the leaves; plain `jax.tree.map` passes them by.
+
+    >>> from jaxagents.specs import TensorSpec
+    >>> map_specs(lambda spec: spec.shape, {"image": TensorSpec((8, 8)), "speed": TensorSpec(())})
+    {'image': (8, 8), 'speed': ()}
+    """
+    named_specs(specs, "specs")
+    return jax.tree.map(function, specs, *rest, is_leaf=is_spec)
+
+
+def children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """One level of a pytree: its (key, child) pairs, and the structure that rebuilds it."""
+    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return [(path[0], child) for path, child in pairs if path], structure
+
+
+def _alike(a: Any, b: Any) -> bool:
+    # By name, since a spec file gives a namedtuple back as a new class.
+    mappings = isinstance(a, Mapping) and isinstance(b, Mapping)
+    return mappings or type(a).__name__ == type(b).__name__
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def map_beside(
+    function: Callable[[str, Any, Any], Any],
+    spec: PyTree,
+    values: PyTree,
+    name: str = "values",
+    report: Callable[[Exception], None] = _raise,
+) -> PyTree:
+    """Replaces each value with `function(path, spec, value)`, called in the spec's pytree order.
+
+    Whatever sits at a spec's place is one value, even a list. A difference in structure goes to
+    `report`; if that returns, the walk carries on over the rest.
+    """
+    if is_spec(spec):
+        return function(name, spec, values)
+    if jax.tree_util.all_leaves([spec]):
+        raise TypeError(not_a_spec(f"the spec of {name}", spec))
+    fix = "Nest the values as the spec is nested."
+    if not _alike(spec, values):
+        report(TypeError(mistake(name, f"a {type(spec).__name__}", type(values).__name__, fix)))
+        return values
+    pairs, structure = children(values)
+    found = {str(key): child for key, child in pairs}
+    due = {str(key): child for key, child in children(spec)[0]}
+    for key in found:
+        if key not in due:
+            report(ValueError(mistake(name + key, "nothing", "a value with no spec", fix)))
+    for key, child in due.items():
+        if key in found:
+            found[key] = map_beside(function, child, found[key], name + key, report)
+        else:
+            report(ValueError(mistake(name + key, child, "nothing", fix)))
+    return structure.unflatten(found.values())
+
+
+def beside(spec: PyTree, values: PyTree, name: str = "values") -> list[tuple[str, Any, Any]]:
+    """Every (path, spec, value), in the spec's pytree order."""
+    leaves: list[tuple[str, Any, Any]] = []
+    map_beside(lambda *leaf: leaves.append(leaf), spec, values, name)
+    return leaves
+
+
+def outer_rank(spec: PyTree, values: PyTree) -> int:
+    """How many batch axes `values` has before the shapes in `spec`. All leaves must share them.
+
+    >>> from jaxagents.specs import TensorSpec
+    >>> outer_rank(TensorSpec((4,)), np.zeros((10, 2, 4)))
+    2
+    """
+    batches = []
+    for path, leaf_spec, value in beside(spec, values):
+        shape = jnp.asarray(value).shape if isinstance(value, list | tuple) else np.shape(value)
+        batches.append((path, batch_shape(leaf_spec, tuple(shape), path)))
+    return len(check_one_batch(batches))
+
+
+def is_bounded(spec: Any) -> bool:
+    """Whether `spec` has a shape, a dtype and both bounds."""
+    return all(hasattr(spec, field) for field in ("shape", "dtype", "minimum", "maximum"))
+
+
+def _has_dtype(spec: Any, kind: type) -> bool:
+    if not hasattr(spec, "dtype"):
+        fix = "For a nest, use specs.map_specs."
+        raise TypeError(mistake("spec", "one spec", type(spec).__name__, fix))
+    return bool(jnp.issubdtype(spec.dtype, kind))
+
+
+def is_discrete(spec: Any) -> bool:
+    """Whether `spec` holds integers. Booleans don't count."""
+    return _has_dtype(spec, jnp.integer)
+
+
+def is_continuous(spec: Any) -> bool:
+    """Whether `spec` holds real floats."""
+    return _has_dtype(spec, jnp.floating)

@@ -1,0 +1,185 @@
+"""Making JAX arrays from specs: uniform draws, draws under a mask, and zeros."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import as_flags
+from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, require_concrete
+from jaxagents.specs import bounds
+from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
+from jaxagents.specs.shapes import array_shape, as_outer_dims, shapes_agree
+
+
+def sample_spec_nest(
+    structure: PyTree,
+    seed: Any = None,
+    outer_dims: Any = (),
+    minimum: float | None = None,
+    maximum: float | None = None,
+) -> PyTree:
+    """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
+
+    Args:
+        structure: A nest of specs.
+        seed: A key or an int. It is required, and the same seed gives the same draw.
+        outer_dims: Batch axes to put before each leaf's shape.
+        minimum: A concrete number that narrows every numeric leaf; integers round it inwards.
+        maximum: The same, from above.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> dice = sample_spec_nest(BoundedTensorSpec((), np.int32, 1, 6), seed=0, outer_dims=(100,))
+    >>> np.unique(dice).tolist()
+    [1, 2, 3, 4, 5, 6]
+    """
+    keys = _keys(seed, structure)
+    outer = as_outer_dims(outer_dims)
+    least, most = _as_limit(minimum, "minimum", -np.inf), _as_limit(maximum, "maximum", np.inf)
+
+    def draw(path: str, spec: Any) -> jax.Array:
+        shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
+        low, high = _range(spec, dtype, least, most, path)
+        if not bounds.is_whole(dtype):
+            return _floats(next(keys), low, high, shape, dtype)
+        word = np.uint64 if dtype.itemsize == 8 else np.uint32
+        spans = bounds.spans(low, high).astype(word)
+        first = bounds.widen(low).astype(word)
+        return _integers(next(keys), first, spans, shape, dtype, bool(np.any(spans >= 2**16)))
+
+    return map_named(draw, structure)
+
+
+def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) -> PyTree:
+    """Draws discrete actions uniformly among those that `mask` allows.
+
+    Args:
+        spec: A bounded integer spec, or a nest of them.
+        mask: Flags shaped `[..., *spec.shape, num_values]`, nested like `spec`. Column `i` stands
+            for `spec.minimum + i`. Where elements differ in their number of values, the last axis
+            has the largest, and an element's surplus columns are ignored.
+        seed: A key or an int.
+        check: A row that allows nothing is an error, which costs a host callback when compiled.
+            `False` spares that, and gives such a row `spec.minimum`.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> spec = BoundedTensorSpec((), np.int32, 0, 3)
+    >>> sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
+    [1, 3]
+    """
+    keys = _keys(seed, spec)
+
+    def draw(path: str, leaf: Any, flags: Any) -> jax.Array:
+        if not (is_bounded(leaf) and is_discrete(leaf)):
+            fix = "Only discrete actions can be masked: draw the rest with sample_spec_nest."
+            raise ValueError(mistake(f"the spec of {path}", "bounded integers", leaf, fix))
+        dtype = bounds.canonical(leaf.dtype)
+        low = bounds.exact(leaf.minimum, dtype, f"the minimum of {path}'s spec")
+        spans = bounds.spans(low, bounds.exact(leaf.maximum, dtype, f"{path}'s spec"))
+        flags = as_flags(flags, path)
+        due = (*leaf.shape, int(spans.max(initial=0)) + 1)
+        if not shapes_agree(due, flags.shape[-len(due) :]):
+            expected = f"shape {due} after any batch axes"
+            raise ValueError(mistake(path, expected, flags.shape, "Give one flag for each value."))
+        xp: Any = jnp if is_traced(flags) else np
+        allowed = xp.asarray(flags) & (np.arange(due[-1]) <= spans[..., None].astype(np.int64))
+        if check:
+            fix = "Allow an action in every row, padding included, or pass check=False."
+            empty = (~allowed.any(-1)).sum()
+            fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)
+        seen = jnp.cumsum(allowed, axis=-1, dtype=jnp.int32)
+        pick = jax.random.randint(next(keys), seen.shape[:-1], 0, seen[..., -1], jnp.int32)
+        return jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype) + low
+
+    return map_beside(draw, spec, mask, "mask")
+
+
+def zero_spec_nest(specs: PyTree, outer_dims: Any = None) -> PyTree:
+    """Zeros shaped `outer_dims + spec.shape` for each spec, even where its bounds exclude zero."""
+    outer = as_outer_dims(outer_dims)
+    return map_named(
+        lambda path, spec: jnp.zeros(array_shape(spec, outer, path), bounds.canonical(spec.dtype)),
+        specs,
+    )
+
+
+def _keys(seed: Any, specs: PyTree) -> Any:
+    """An iterator over one key for each spec."""
+    if seed is None:
+        fix = "JAX has no global generator: pass seed=jax.random.key(0), or an int."
+        raise ValueError(mistake("seed", "a key or an int", None, fix))
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer | np.ndarray | jax.Array):
+        fix = "For a NumPy generator, use specs.array_spec.sample_spec_nest."
+        raise TypeError(mistake("seed", "a key or an int", type(seed).__name__, fix))
+    if isinstance(seed, int) or (seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer)):
+        seed = jax.random.key(seed)
+    return iter(jax.random.split(seed, len(named_specs(specs))))
+
+
+def _as_limit(limit: Any, name: str, default: float) -> Any:
+    if limit is None:
+        return default
+    require_concrete(limit, name, "Pass a Python number, or clip the draw.")
+    if np.shape(limit) != () or limit != limit:
+        raise ValueError(mistake(name, "one number", limit, "Put array bounds in the spec."))
+    return np.asarray(limit).item()
+
+
+def _range(spec: Any, dtype: np.dtype, least: Any, most: Any, path: str) -> tuple[Any, Any]:
+    """The finite range to draw from: the spec's, narrowed by the two limits."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        dtype = jnp.finfo(dtype).dtype
+    low, high = bounds.bounds_of(spec, dtype, path)
+    if dtype == np.bool_:
+        return low, high
+    floor, ceiling = bounds.dtype_range(dtype)
+    floor, ceiling = max(least, floor), min(most, ceiling)
+    if floor <= ceiling and bounds.is_whole(dtype):
+        floor, ceiling = math.ceil(floor), math.floor(ceiling)
+    if floor <= ceiling:
+        low = np.asarray(np.maximum(low, np.array(floor, dtype)))
+        high = np.asarray(np.minimum(high, np.array(ceiling, dtype)))
+    if floor > ceiling or bounds.any_above(low, high):
+        fix = "Widen `minimum` and `maximum`."
+        raise ValueError(mistake(path, f"a spec with values in [{least}, {most}]", spec, fix))
+    return low, high
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _floats(key: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        real, imaginary = _floats(key, low, high, (2, *shape), low.dtype)
+        return jax.lax.complex(real, imaginary)
+    work = jnp.float64 if dtype == np.float64 else jnp.float32
+    share = jax.random.uniform(key, shape, work)
+    # Weighting the ends avoids `high - low`, which overflows on wide ranges.
+    draw = (low.astype(work) * (1 - share) + high.astype(work) * share).astype(dtype)
+    # Selects, unlike a clip, keep a subnormal bound that the hardware would flush to zero.
+    return jnp.where(draw > low, jnp.where(draw < high, draw, high), low)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype", "wide"))
+def _integers(
+    key: Any, first: Any, spans: Any, shape: tuple[int, ...], dtype: np.dtype, wide: bool
+) -> jax.Array:
+    """`first + uniform(0..spans)`, in unsigned words so that no range overflows."""
+    word = spans.dtype
+    counts = spans + 1  # Zero where the range is the whole word.
+    if not wide:
+        return (first + jax.random.randint(key, shape, 0, counts, word)).astype(dtype)
+
+    # On wide ranges `randint` favours some values twofold, so reject the uneven remainder.
+    divisor = jnp.maximum(counts, 1)
+    uneven = -counts % divisor
+
+    def redraw(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        key, fresh = jax.random.split(state[0])
+        return key, jnp.where(state[1] < uneven, jax.random.bits(fresh, shape, word), state[1])
+
+    key, fresh = jax.random.split(key)
+    start = key, jax.random.bits(fresh, shape, word)
+    _, bits = jax.lax.while_loop(lambda state: jnp.any(state[1] < uneven), redraw, start)
+    return (first + jnp.where(counts == 0, bits, bits % divisor)).astype(dtype)

@@ -1,0 +1,101 @@
+"""Specs from specs: changing family, outer dimensions and dtype."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+from jaxagents.specs import bounds
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
+from jaxagents.specs.nests import is_bounded, is_spec, map_named, not_a_spec
+from jaxagents.specs.shapes import as_shape
+
+
+def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
+    for path, leaf in named_leaves(specs, "spec", is_spec):
+        if not is_spec(leaf):
+            raise ValueError(not_a_spec(path, leaf))
+
+    def convert(_: str, spec: Any) -> Any:
+        if isinstance(spec, plain):
+            return spec
+        return (bounded if is_bounded(spec) else plain).from_spec(spec)
+
+    return map_named(convert, specs)
+
+
+def from_spec(spec: PyTree) -> PyTree:
+    """Turns a nest of specs into tensor specs. Those that already are pass through.
+
+    >>> from_spec({"speed": ArraySpec((), np.float32)})
+    {'speed': TensorSpec(shape=(), dtype=float32)}
+    """
+    return _to_family(spec, TensorSpec, BoundedTensorSpec)
+
+
+def to_array_spec(tensor_spec: PyTree) -> PyTree:
+    """Turns a nest of specs into array specs. Those that already are pass through."""
+    return _to_family(tensor_spec, ArraySpec, BoundedArraySpec)
+
+
+def prepend_dims(specs: PyTree, outer_dims: Any) -> PyTree:
+    """Puts `outer_dims` before each shape, keeping each spec's family, name and bounds."""
+    if not isinstance(outer_dims, list | tuple):
+        fix = "Write one dimension as (n,)."
+        raise ValueError(mistake("outer_dims", "a list or a tuple", repr(outer_dims), fix))
+    outer = as_shape(outer_dims, "outer_dims")
+    return map_named(lambda _, spec: spec.replace(shape=outer + spec.shape), specs)
+
+
+def add_outer_dims_nest(specs: PyTree, outer_dims: Any) -> PyTree:
+    """Tensor specs with a list or tuple of dimensions put before each shape."""
+    return prepend_dims(from_spec(specs), outer_dims)
+
+
+def add_outer_dim(specs: PyTree, dim: int | None = None) -> PyTree:
+    """Tensor specs with one more leading dimension, by default an unknown one."""
+    return add_outer_dims_nest(specs, (dim,))
+
+
+def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
+    """Tensor specs without their first dimensions, along which the bounds must not vary."""
+    count = static_int(num_outer_dims, "num_outer_dims")
+
+    def inner_bound(bound: np.ndarray, rank: int, path: str) -> np.ndarray:
+        while bound.ndim > rank:
+            if len(bound) == 0 or np.any(bound != bound[0]):
+                expected = "the same bounds all along the removed dimensions"
+                fix = "Build the inner spec with the bounds that you mean."
+                raise ValueError(mistake(path, expected, bounds.show(bound), fix))
+            bound = np.asarray(bound[0])
+        return bound
+
+    def remove(path: str, spec: Any) -> Any:
+        if len(spec.shape) < count:
+            raise ValueError(mistake(path, f"at least {count} dimensions", f"shape {spec.shape}"))
+        shape = spec.shape[count:]
+        if not is_bounded(spec):
+            return spec.replace(shape=shape)
+        low, high = (inner_bound(x, len(shape), path) for x in (spec.minimum, spec.maximum))
+        return spec.replace(shape=shape, minimum=low, maximum=high)
+
+    return map_named(remove, from_spec(specs))
+
+
+def with_dtype(specs: PyTree, dtype: Any) -> PyTree:
+    """Tensor specs of another dtype, which must hold their bounds."""
+    dtype = TensorSpec((), dtype).dtype
+    return map_named(
+        lambda path, spec: at_path(path, lambda: spec.replace(dtype=dtype)), from_spec(specs)
+    )
+
+
+def at_path(path: str, build: Callable[[], Any]) -> Any:
+    """Calls `build`, and adds the leaf's path to a complaint about its arguments."""
+    try:
+        return build()
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{path}: {error}") from error
