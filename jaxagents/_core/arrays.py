@@ -6,9 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.errors import PyTree, is_traced, mistake, named_leaves
 
 Array = jax.Array | np.ndarray
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of these is a JAX array, otherwise `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -40,6 +45,8 @@ def as_array(value: Any, name: str) -> Array:
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
     """`as_array` on every leaf."""
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+        return tree
     leaves = [as_array(leaf, path) for path, leaf in named_leaves(tree, name)]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
@@ -65,6 +72,11 @@ def check_leading(tree: PyTree, name: str, shape: tuple[int, ...], like: str) ->
             fix = "Give every leaf the same leading axes."
             if np.shape(leaf) == ():
                 fix = "A list counts as a pytree, so stack per-step values into one array."
+            elif shape and np.shape(leaf)[: len(shape)] == (shape[0] + 1, *shape[1:]):
+                fix = (
+                    "If the extra row is a final observation, pass x[:-1] as the observation "
+                    "and x[1:] as next_observation."
+                )
             expected = f"a shape that starts with {shape}, like {like}"
             raise ValueError(mistake(path, expected, np.shape(leaf), fix))
 
@@ -85,3 +97,40 @@ def sum_dtype(*arrays: Any) -> np.dtype:
         array.dtype == np.float64 and not getattr(array, "weak_type", False) for array in arrays
     )
     return np.dtype(np.float64 if wide else np.float32)
+
+
+def as_fraction(value: Any, name: str, valid: Any = None) -> Any:
+    """Checks that a discount or the like lies in [0, 1], wherever it is concrete and `valid`."""
+    if isinstance(value, int | float) and 0 <= value <= 1:
+        return float(value)
+    array = as_array(value, name)
+    if not isinstance(array, jax.core.Tracer):
+        numbers = np.asarray(array)
+        wrong = (
+            (numbers < 0) | (numbers > 1) if numbers.ndim else ~((numbers >= 0) & (numbers <= 1))
+        )
+        if valid is not None and np.shape(valid) == numbers.shape and not is_traced(valid):
+            wrong &= np.asarray(valid)
+        if wrong.any():
+            fix = "Use a value such as 0.99."
+            raise ValueError(mistake(name, "a number in [0, 1]", numbers[wrong][0], fix))
+    return array
+
+
+def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: int = 0) -> None:
+    """Checks structure, dtypes, and shapes past `outer_rank` axes, against the example `like`."""
+    if jax.tree.structure(tree) != jax.tree.structure(example):
+        found, due = ({path for path, _ in named_leaves(t, "")} for t in (tree, example))
+        if found == due:
+            found, due = (jax.tree.structure(t) for t in (tree, example))  # type: ignore[misc]
+            raise ValueError(
+                mistake(name, f"{due}, like {like}", found, "Use the same containers.")
+            )
+        odd = [f"no {path}" for path in sorted(due - found)]
+        odd += [f"an extra {path}" for path in sorted(found - due)]
+        fix = "Give both the same fields."
+        raise ValueError(mistake(name, f"the structure of {like}", " and ".join(odd), fix))
+    for (path, leaf), model in zip(named_leaves(tree, name), jax.tree.leaves(example), strict=True):
+        if (leaf.dtype, leaf.shape[outer_rank:]) != (model.dtype, model.shape[outer_rank:]):
+            got, wanted = (f"{x.dtype}{list(x.shape[outer_rank:])}" for x in (leaf, model))
+            raise ValueError(mistake(path, f"{wanted}, like {like}", got, "Cast or reshape it."))

@@ -1,0 +1,58 @@
+"""The one notion of a boundary.
+
+A run is a stretch of valid rows in one lane. It ends at a terminated or truncated row, before an
+invalid or `is_first` row, or at the last row. Time is the first axis. NumPy flags stay on the
+host, so that building a data set from episodes of many lengths compiles nothing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import Array, namespace
+
+
+def following(x: Array, fill: Any = 0, by: int = 1) -> Array:
+    """Row `t` holds `x[t + by]`, and `fill` past the end."""
+    xp = namespace(x)
+    return xp.concatenate([x[by:], xp.full_like(x[:by], fill)])
+
+
+def preceding(x: Array, fill: Any = 0) -> Array:
+    """Row `t` holds `x[t - 1]`, and the first row `fill`."""
+    xp = namespace(x, fill)
+    return xp.concatenate([xp.full_like(x[:1], fill), x[:-1]])
+
+
+def continues(valid: Array, done: Array, is_first: Array | None = None) -> Array:
+    """The rows whose run goes on in the next row."""
+    joins = valid if is_first is None else valid & ~is_first
+    return valid & ~done & following(joins, False)
+
+
+def positions(valid: Array, goes_on: Array) -> Array:
+    """Each row's index within its run, given `continues`; zero for an invalid row."""
+    xp, time = namespace(valid, goes_on), _time(valid)
+    return time - _running_max(xp.where(preceding(goes_on, False), 0, time))
+
+
+def episode_starts(valid: Array, done: Array, fresh: Any = True) -> Array:
+    """Derives `is_first`: the next valid row after each valid `done` one.
+
+    A lane's first valid row counts if the lane is `fresh`: no episode is under way in it.
+    """
+    xp = namespace(valid, done, fresh)
+    # The latest valid row wins the maximum, and its lowest bit says whether it was done.
+    latest = preceding(_running_max(xp.where(valid, 2 * _time(valid) + done, -1)), -1)
+    return valid & xp.where(latest < 0, fresh, latest % 2 == 1)
+
+
+def _time(like: Array) -> Array:
+    time = namespace(like).arange(len(like), dtype=np.int32)
+    return time.reshape(time.shape + (1,) * (like.ndim - 1))
+
+
+def _running_max(x: Array) -> Array:
+    return np.maximum.accumulate(x) if isinstance(x, np.ndarray) else jax.lax.cummax(jnp.asarray(x))

@@ -1,0 +1,215 @@
+"""`Steps`: the one type for rollouts, data sets, windows and replayed episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import FrozenInstanceError
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+from jax.typing import ArrayLike
+
+from jaxagents._core import runs
+from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.masking import mask
+from jaxagents.history.episodes import concatenate
+from jaxagents.history.fields import FIELDS, Fields, checked, continues, is_first_of, sealed
+from jaxagents.history.logs import from_columns
+
+
+class Steps:
+    """Rows of experience, whose leaves lead with `[T]` or `[T, B]`; a column is a lane.
+
+    Row `t` is what was seen, what was done, the reward that the action earned, and whether the
+    episode ended there. A single row, with scalar or `[B]` leaves, stacks correctly in a `scan`.
+
+    Args:
+        observation: Any pytree.
+        action: Any pytree.
+        reward: One number a step. Its shape is the leading shape of every other leaf.
+        terminated: The episode ended and has no future. Wins if both flags are set.
+        truncated: The episode was cut short, by a time limit for one. By default never.
+        next_observation: The true successor: the final observation, never the reset one.
+        valid: False marks padding and auto-reset filler. By default all rows are valid.
+        is_first: The true start of an episode. If not given, it is derived whenever it is read.
+        extras: Any pytree from the policy.
+        info: Any pytree from the environment.
+
+    >>> steps = Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
+    >>> steps.position.tolist(), steps.interrupted.tolist()
+    ([0, 0, 1], [False, False, True])
+    """
+
+    observation: PyTree
+    action: PyTree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    next_observation: PyTree
+    valid: jax.Array
+    extras: PyTree
+    info: PyTree
+
+    def __init__(
+        self,
+        observation: PyTree,
+        action: PyTree,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        *,
+        next_observation: PyTree = None,
+        valid: Any = None,
+        is_first: Any = None,
+        extras: PyTree = None,
+        info: PyTree = None,
+    ) -> None:
+        given = (observation, action, reward, terminated, truncated)
+        given += (next_observation, valid, is_first, extras, info)  # type: ignore[assignment]
+        vars(self).update(checked(dict(zip(FIELDS, given, strict=True))))
+
+    @classmethod
+    def from_episodes(cls, episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
+        """Lays `[T_i]` episodes end to end as `[N]` steps, padded with invalid rows to `capacity`.
+
+        Each interrupted end is marked truncated. One `capacity` means one compilation downstream.
+        """
+        episodes = list(episodes)
+        for number, episode in enumerate(episodes):
+            if not isinstance(episode, Steps):
+                raise TypeError(mistake(f"episode {number}", "Steps", type(episode).__name__))
+        return cls(**concatenate([fields_of(each) for each in episodes], capacity))
+
+    @classmethod
+    def from_flat(
+        cls,
+        observation: PyTree,
+        action: PyTree,
+        reward: ArrayLike | Sequence[float],
+        *,
+        lengths: Any = None,
+        episode_starts: Any = None,
+        episode_ids: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        episode_terminated: Any = None,
+        next_observation: PyTree = None,
+        extras: PyTree = None,
+        includes_final_observation: bool = False,
+    ) -> Steps:
+        """Builds `[N]` steps from the columns of a log. Host only.
+
+        Episodes are marked by one of `lengths`, `episode_starts` (a flag a row) and `episode_ids`
+        (any values, grouped stably by first appearance), or by the two flags alone. An episode
+        that did not terminate is marked truncated. Rewards and flags may be shaped `[N, 1]`.
+
+        Args:
+            episode_terminated: One flag an episode, in place of `terminated`.
+            includes_final_observation: Each episode has one more observation than it has steps.
+
+        >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
+        ...                         includes_final_observation=True)
+        >>> steps.next_observation.tolist(), steps.truncated.tolist()
+        ([11, 12], [False, True])
+        """
+        columns = {"observation": observation, "action": action, "reward": reward}
+        columns |= {"terminated": terminated, "truncated": truncated}
+        columns |= {"next_observation": next_observation, "extras": extras}
+        marks = {"lengths": lengths, "episode_starts": episode_starts, "episode_ids": episode_ids}
+        return cls(**from_columns(columns, marks, episode_terminated, includes_final_observation))
+
+    @property
+    def is_first(self) -> jax.Array:
+        """The true start of each episode: as given, or else derived from the other flags."""
+        given = vars(self)["is_first"]
+        return jnp.asarray(is_first_of(_timed(self))) if given is None else given
+
+    @property
+    def interrupted(self) -> jax.Array:
+        """The last row of each run that did not terminate. Pass it to a target as `truncated=`."""
+        return self.valid & ~self.terminated & ~continues(_timed(self))
+
+    @property
+    def position(self) -> jax.Array:
+        """Each row's index within its run; zero for an invalid row."""
+        return jnp.asarray(runs.positions(self.valid, continues(_timed(self))))
+
+    def replace(self, **fields: Any) -> Steps:
+        """A changed copy, checked like a new one."""
+        return type(self)(**(fields_of(self) | fields))
+
+    def flatten(self) -> Steps:
+        """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
+        fields = sealed(fields_of(checked_steps(self)))
+        if self.reward.ndim == 2:
+            size = self.reward.size
+            fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
+        return type(self)(**fields)
+
+    def with_successors(self) -> Steps:
+        """Fills a missing `next_observation` from the next row.
+
+        A terminated row gets zeros. An interrupted row has no known successor, and turns invalid.
+        """
+        if self.next_observation is not None:
+            return self
+        steps = checked_steps(self)
+        successors = jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), steps.observation)
+        return steps.replace(
+            next_observation=mask(continues(fields_of(steps)), successors),
+            valid=steps.valid & ~steps.interrupted,
+            is_first=steps.is_first,
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"Steps is immutable. Use steps.replace({name}=...).")
+
+    def __repr__(self) -> str:
+        def short(x: Any) -> Any:
+            return f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else x
+
+        held = {name: x for name, x in fields_of(self).items() if x is not None}
+        return f"Steps({', '.join(f'{k}={jax.tree.map(short, x)}' for k, x in held.items())})"
+
+
+def fields_of(steps: Steps) -> Fields:
+    """The fields as stored, so `is_first` is None unless it was given."""
+    return dict(vars(steps))
+
+
+def checked_steps(steps: Any) -> Steps:
+    """Checks `Steps` on their way in, since unflattening validates nothing."""
+    if not isinstance(steps, Steps):
+        fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
+        raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
+    return Steps(**_timed(steps))
+
+
+def _timed(steps: Steps) -> Fields:
+    if np.ndim(steps.reward) not in (1, 2):
+        fix = "Stack single rows along time, and use jax.vmap for further axes."
+        raise ValueError(mistake("steps", "[T] or [T, B] rows", np.shape(steps.reward), fix))
+    return fields_of(steps)
+
+
+def _unflatten(_: None, children: Iterable[Any]) -> Steps:
+    steps = object.__new__(Steps)
+    vars(steps).update(zip(FIELDS, children, strict=True))
+    return steps
+
+
+_KEYS = [jax.tree_util.GetAttrKey(name) for name in FIELDS]
+jax.tree_util.register_pytree_with_keys(
+    Steps,
+    lambda steps: ([(key, vars(steps)[key.name]) for key in _KEYS], None),
+    _unflatten,
+    lambda steps: ([vars(steps)[name] for name in FIELDS], None),
+)
+serialization.register_serialization_state(
+    Steps,
+    lambda steps: serialization.to_state_dict(fields_of(steps)),
+    lambda steps, state: Steps(**serialization.from_state_dict(fields_of(steps), state)),
+)

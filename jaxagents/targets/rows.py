@@ -1,0 +1,95 @@
+"""What every target does before its equation: check the arrays, find the runs, mask the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core import runs
+from jaxagents._core.arrays import as_array, as_flags, as_fraction, check_shape, sum_dtype
+from jaxagents._core.errors import mistake
+from jaxagents._core.methods import Method, check_method
+from jaxagents.targets import recurrence
+
+_FLAGS = ("terminated", "truncated", "valid")
+_FRACTIONS = ("discount", "lambda_")
+_CLIPS = ("clip_rho", "clip_pg_rho")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The boundaries of `[T, ...]` rows, as an equation needs them."""
+
+    goes_on: jax.Array
+    method: Method
+
+    def link(self, term: jax.Array, decay: jax.Array) -> recurrence.Link:
+        return recurrence.Link(term, decay, self.goes_on)
+
+    def accumulate(self, term: jax.Array, decay: jax.Array) -> jax.Array:
+        """`x[t] = term[t] + decay[t] * x[t + 1]`, within each run."""
+        return recurrence.solve(self.link(term, decay), self.method)
+
+    def next(self, x: jax.Array) -> jax.Array:
+        """The next row's `x` within each run, and zero at its end."""
+        return jnp.where(self.goes_on, runs.following(x), 0)
+
+
+def evaluate(
+    equation: Callable[..., Any],
+    flags: tuple[Any, Any, Any],
+    stop_gradient: bool,
+    method: Method,
+    static: tuple[Any, ...] = (),
+    **numbers: Any,
+) -> Any:
+    """Calls `equation(rows, *static, **numbers)`, jitted.
+
+    `flags` is (terminated, truncated, valid). The equation gets floats of one dtype that are zero
+    in invalid rows, and `next_values` that are also zero in terminated ones.
+    """
+    check_method(method)
+    for name, value in {**numbers, "terminated": flags[0]}.items():
+        if value is None:
+            raise TypeError(mistake(name, "an array", None))
+    shape = as_array(numbers["rewards"], "rewards").shape
+    if not shape:
+        raise ValueError(mistake("rewards", "shape [T, ...]", shape, "Time is the first axis."))
+    given = {k: as_flags(x, k) for k, x in zip(_FLAGS, flags, strict=True) if x is not None}
+    for name, value in numbers.items():
+        if name in _FRACTIONS:
+            numbers[name] = as_fraction(value, name, given.get("valid"))
+        else:
+            numbers[name] = (
+                value if name in _CLIPS and isinstance(value, float) else as_array(value, name)
+            )
+    for name, value in (given | numbers).items():
+        if name not in _FRACTIONS + _CLIPS or getattr(value, "ndim", 0):
+            check_shape(value, name, shape, "rewards")
+    return _evaluate(equation, static, bool(stop_gradient), method, numbers, **given)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _evaluate(
+    equation: Callable[..., Any],
+    static: tuple[Any, ...],
+    stop_gradient: bool,
+    method: Method,
+    numbers: dict[str, jax.Array],
+    terminated: jax.Array,
+    truncated: jax.Array | None = None,
+    valid: jax.Array | None = None,
+) -> Any:
+    dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _FRACTIONS + _CLIPS))
+    valid = jnp.ones_like(terminated) if valid is None else valid
+    numbers = {name: x.astype(dtype) for name, x in numbers.items()}
+    numbers = {name: jnp.where(valid, x, 0) if x.ndim else x for name, x in numbers.items()}
+    if "next_values" in numbers:
+        numbers["next_values"] = jnp.where(terminated, 0, numbers["next_values"])
+    if stop_gradient:
+        numbers = jax.lax.stop_gradient(numbers)
+    done = terminated if truncated is None else terminated | truncated
+    return equation(Rows(jnp.asarray(runs.continues(valid, done)), method), *static, **numbers)
