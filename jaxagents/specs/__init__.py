@@ -1,6 +1,16 @@
 """What arrays look like: their shapes, dtypes and bounds."""
 
+from jaxagents.specs import array_spec, bandit_spec_utils, distribution_spec, tensor_spec
+from jaxagents.specs.checking import contains, validate
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
+from jaxagents.specs.conversions import (
+    from_dm_env,
+    from_gymnasium,
+    from_gymnax,
+    to_dm_env,
+    to_gymnasium,
+    to_gymnax,
+)
 from jaxagents.specs.features import spec_features
 from jaxagents.specs.nests import (
     is_bounded,
@@ -11,6 +21,7 @@ from jaxagents.specs.nests import (
     outer_rank,
 )
 from jaxagents.specs.sampling import sample_masked, sample_spec_nest, zero_spec_nest
+from jaxagents.specs.scaling import clip, scale_from_unit, scale_to_unit
 from jaxagents.specs.transforms import from_spec
 
 __all__ = [
@@ -18,6 +29,14 @@ __all__ = [
     "BoundedArraySpec",
     "BoundedTensorSpec",
     "TensorSpec",
+    "array_spec",
+    "bandit_spec_utils",
+    "clip",
+    "contains",
+    "distribution_spec",
+    "from_dm_env",
+    "from_gymnasium",
+    "from_gymnax",
     "from_spec",
     "is_bounded",
     "is_continuous",
@@ -27,6 +46,13 @@ __all__ = [
     "outer_rank",
     "sample_masked",
     "sample_spec_nest",
+    "scale_from_unit",
+    "scale_to_unit",
     "spec_features",
+    "tensor_spec",
+    "to_dm_env",
+    "to_gymnasium",
+    "to_gymnax",
+    "validate",
     "zero_spec_nest",
 ]

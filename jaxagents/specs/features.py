@@ -84,6 +84,7 @@ def _flat(x: Array, rank: int) -> jax.Array:
 
 def _choices(spec: PyTree, one_hot: PyTree) -> list[bool]:
     """Whether each spec, in pytree order, is one-hot."""
+    structure: Any
     flags, structure = jax.tree.flatten(one_hot, is_leaf=lambda flag: flag is None)
     fix = "Give one flag, or nest the flags as the spec is nested."
     if not all(isinstance(flag, bool | np.bool_ | None) for flag in flags):

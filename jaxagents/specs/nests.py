@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import PyTree, mistake, named_leaves
 from jaxagents.specs.classes import Spec
 from jaxagents.specs.shapes import batch_shape, check_one_batch
@@ -35,7 +36,7 @@ def named_specs(specs: PyTree, name: str = "spec") -> list[tuple[str, Any]]:
 def map_named(function: Callable[[str, Any], Any], specs: PyTree, name: str = "spec") -> PyTree:
     """Replaces each spec with `function(path, spec)`, called in pytree order."""
     results = [function(path, spec) for path, spec in named_specs(specs, name)]
-    return jax.tree.structure(specs, is_leaf=is_spec).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(specs, is_leaf=is_spec), results)
 
 
 def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyTree:
@@ -71,16 +72,17 @@ def map_beside(
     values: PyTree,
     name: str = "values",
     report: Callable[[Exception], None] = _raise,
+    kind: type = Spec,
 ) -> PyTree:
     """Replaces each value with `function(path, spec, value)`, called in the spec's pytree order.
 
     Whatever sits at a spec's place is one value, even a list. A difference in structure goes to
     `report`; if that returns, the walk carries on over the rest.
     """
-    if is_spec(spec):
+    if isinstance(spec, kind):
         return function(name, spec, values)
-    if jax.tree_util.all_leaves([spec]):
-        raise TypeError(not_a_spec(f"the spec of {name}", spec))
+    if is_spec(spec) or jax.tree_util.all_leaves([spec]):
+        raise TypeError(mistake(f"the spec of {name}", f"a {kind.__name__}", type(spec).__name__))
     fix = "Nest the values as the spec is nested."
     if not _alike(spec, values):
         report(TypeError(mistake(name, f"a {type(spec).__name__}", type(values).__name__, fix)))
@@ -93,7 +95,7 @@ def map_beside(
             report(ValueError(mistake(name + key, "nothing", "a value with no spec", fix)))
     for key, child in due.items():
         if key in found:
-            found[key] = map_beside(function, child, found[key], name + key, report)
+            found[key] = map_beside(function, child, found[key], name + key, report, kind)
         else:
             report(ValueError(mistake(name + key, child, "nothing", fix)))
     return structure.unflatten(found.values())
@@ -115,7 +117,7 @@ def outer_rank(spec: PyTree, values: PyTree) -> int:
     """
     batches = []
     for path, leaf_spec, value in beside(spec, values):
-        shape = jnp.asarray(value).shape if isinstance(value, list | tuple) else np.shape(value)
+        shape = np.shape(value if hasattr(value, "shape") else as_array(value, path))
         batches.append((path, batch_shape(leaf_spec, tuple(shape), path)))
     return len(check_one_batch(batches))
 
@@ -140,3 +142,9 @@ def is_discrete(spec: Any) -> bool:
 def is_continuous(spec: Any) -> bool:
     """Whether `spec` holds real floats."""
     return _has_dtype(spec, jnp.floating)
+
+
+def check_bounded(spec: Any) -> None:
+    """Guards the functions that take one bounded spec."""
+    if not (is_spec(spec) and is_bounded(spec)):
+        raise TypeError(mistake("spec", "one bounded spec", spec, "Use sample_spec_nest."))

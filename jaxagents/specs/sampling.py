@@ -45,7 +45,7 @@ def sample_spec_nest(
         low, high = _range(spec, dtype, least, most, path)
         if not bounds.is_whole(dtype):
             return _floats(next(keys), low, high, shape, dtype)
-        word = np.uint64 if dtype.itemsize == 8 else np.uint32
+        word: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
         spans = bounds.spans(low, high).astype(word)
         first = bounds.widen(low).astype(word)
         return _integers(next(keys), first, spans, shape, dtype, bool(np.any(spans >= 2**16)))

@@ -86,15 +86,13 @@ def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
 def with_dtype(specs: PyTree, dtype: Any) -> PyTree:
     """Tensor specs of another dtype, which must hold their bounds."""
     dtype = TensorSpec((), dtype).dtype
-    return map_named(
-        lambda path, spec: at_path(path, lambda: spec.replace(dtype=dtype)), from_spec(specs)
-    )
+    return map_named(lambda path, spec: at_path(path, spec.replace, dtype=dtype), from_spec(specs))
 
 
-def at_path(path: str, build: Callable[[], Any]) -> Any:
+def at_path(path: str, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `build`, and adds the leaf's path to a complaint about its arguments."""
     try:
-        return build()
+        return build(*args, **kwargs)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except TypeError as error:

@@ -1,0 +1,115 @@
+"""TF-Agents' `array_spec`: the host side, with NumPy arrays and NumPy generators."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import PyTree, mistake
+from jaxagents.specs import bounds
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec
+from jaxagents.specs.conformance import conforms_exactly
+from jaxagents.specs.nests import (
+    beside,
+    check_bounded,
+    is_bounded,
+    is_continuous,
+    is_discrete,
+    map_beside,
+    map_named,
+)
+from jaxagents.specs.shapes import array_shape, as_outer_dims
+from jaxagents.specs.transforms import prepend_dims
+
+__all__ = [
+    "ArraySpec",
+    "BoundedArraySpec",
+    "add_outer_dims_nest",
+    "assert_arrays_spec_nest",
+    "check_arrays_nest",
+    "is_bounded",
+    "is_continuous",
+    "is_discrete",
+    "sample_bounded_spec",
+    "sample_spec_nest",
+]
+
+Generator = np.random.RandomState | np.random.Generator
+
+
+def sample_bounded_spec(spec: Any, rng: Generator) -> np.ndarray:
+    """One uniform NumPy draw from a bounded spec, both ends included."""
+    check_bounded(spec)
+    return sample_spec_nest(spec, rng)
+
+
+def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: Any = ()) -> PyTree:
+    """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
+
+    >>> spec = BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
+    >>> sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
+    [[1, 5], [1, 5]]
+    """
+    if not isinstance(rng, Generator):
+        fix = "For a JAX key or an int, use specs.sample_spec_nest."
+        raise TypeError(mistake("rng", "a NumPy Generator or RandomState", type(rng).__name__, fix))
+    outer = as_outer_dims(outer_dims)
+
+    def draw(path: str, spec: Any) -> np.ndarray:
+        shape = array_shape(spec, outer, path)
+        if jnp.issubdtype(spec.dtype, jnp.complexfloating):
+            part = ArraySpec(spec.shape, jnp.finfo(spec.dtype).dtype)
+            return np.asarray(draw(path, part) + 1j * draw(path, part), spec.dtype)
+        low, high = bounds.bounds_of(spec, spec.dtype, path)
+        sample = _integers if bounds.is_whole(spec.dtype) else _floats
+        return np.asarray(sample(rng, low, high, shape)).astype(spec.dtype)
+
+    return map_named(draw, structure)
+
+
+def _integers(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> Any:
+    dtype: Any = low.dtype if low.dtype.kind in "iu" else np.int8
+    low, high = low.astype(dtype), high.astype(dtype)
+    if isinstance(rng, np.random.Generator):
+        return rng.integers(low, high, shape, dtype, endpoint=True)
+    # Python ints, since one past the maximum may not fit the dtype.
+    return rng.randint(low, high.astype(object) + 1, shape, dtype)
+
+
+def _floats(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> Any:
+    ends = bounds.dtype_range(low.dtype)
+    low, high = (np.clip(bounds.widen(x), *ends) for x in (low, high))
+    # Halving keeps the width of the range finite, and changes no draw.
+    return np.clip(rng.uniform(low / 2, high / 2, shape) * 2, low, high)
+
+
+def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:
+    """Whether the structures match and each leaf passes `check_array`. No batch axes."""
+    verdicts = []
+    map_beside(
+        lambda path, leaf, array: verdicts.append(conforms_exactly(leaf, array, path)),
+        spec,
+        arrays,
+        "arrays",
+        report=lambda _: verdicts.append(False),
+    )
+    return all(verdicts)
+
+
+def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
+    """Raises at the first leaf that `check_arrays_nest` objects to.
+
+    A container of the wrong type, or a leaf of `spec` that is no spec, is a `TypeError`.
+    """
+    for path, leaf, array in beside(spec, arrays, "arrays"):
+        if not conforms_exactly(leaf, array, path):
+            found = f"a {type(array).__name__}"
+            if hasattr(array, "dtype"):
+                found = f"shape {array.shape}, dtype {array.dtype}: {bounds.show(np.array(array))}"
+            fix = "specs.validate allows batch axes and Python numbers, and lists every fault."
+            raise ValueError(mistake(path, leaf, found, fix))
+
+
+def add_outer_dims_nest(structure: PyTree, outer_dims: Any) -> PyTree:
+    """Puts a list or tuple of dimensions before each shape, keeping family, name and bounds."""
+    return prepend_dims(structure, outer_dims)

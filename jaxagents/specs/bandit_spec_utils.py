@@ -1,0 +1,94 @@
+"""TF-Agents' `bandit_spec_utils`: observations with features for each arm."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxagents._core.errors import mistake, static_int
+from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
+from jaxagents.specs.nests import is_spec
+
+__all__ = [
+    "CONSTRAINTS_SPEC_KEY",
+    "GLOBAL_FEATURE_KEY",
+    "NUM_ACTIONS_FEATURE_KEY",
+    "PER_ARM_FEATURE_KEY",
+    "REWARD_SPEC_KEY",
+    "create_per_arm_observation_spec",
+    "drop_arm_observation",
+    "get_context_dims_from_spec",
+]
+
+GLOBAL_FEATURE_KEY = "global"
+PER_ARM_FEATURE_KEY = "per_arm"
+NUM_ACTIONS_FEATURE_KEY = "num_actions"
+REWARD_SPEC_KEY = "reward"
+CONSTRAINTS_SPEC_KEY = "constraint"
+
+
+def create_per_arm_observation_spec(
+    global_dim: int,
+    per_arm_dim: int,
+    max_num_actions: int | None = None,
+    add_num_actions_feature: bool = False,
+) -> dict[str, TensorSpec]:
+    """The spec of a context: features that all arms share, and a row of features for each arm.
+
+    `add_num_actions_feature` adds how many of the rows are real, from 1 to `max_num_actions`.
+
+    >>> spec = create_per_arm_observation_spec(6, 4, max_num_actions=9)
+    >>> spec["global"].shape, spec["per_arm"].shape
+    ((6,), (9, 4))
+    """
+    arms = None if max_num_actions is None else static_int(max_num_actions, "max_num_actions")
+    spec = {
+        GLOBAL_FEATURE_KEY: TensorSpec((static_int(global_dim, "global_dim"),)),
+        PER_ARM_FEATURE_KEY: TensorSpec((arms, static_int(per_arm_dim, "per_arm_dim"))),
+    }
+    if add_num_actions_feature:
+        if not arms:
+            fix = "It is the upper bound of the num_actions feature."
+            raise ValueError(mistake("max_num_actions", "at least 1", arms, fix))
+        spec[NUM_ACTIONS_FEATURE_KEY] = BoundedTensorSpec((), np.int32, 1, arms)
+    return spec
+
+
+def get_context_dims_from_spec(
+    context_spec: Any, accepts_per_arm_features: bool
+) -> tuple[Any, Any]:
+    """`(global_dim, per_arm_dim)` of a per-arm spec, or `(first dimension, 0)` of a single one."""
+    if not accepts_per_arm_features:
+        if not is_spec(context_spec):
+            fix = "For a dict of per-arm specs, pass accepts_per_arm_features=True."
+            raise TypeError(mistake("context_spec", "one spec", type(context_spec).__name__, fix))
+        return context_spec.shape[0] if context_spec.shape else 1, 0
+    dims = []
+    for key, axis in (GLOBAL_FEATURE_KEY, 0), (PER_ARM_FEATURE_KEY, 1):
+        _check_has(context_spec, key, "context_spec")
+        shape = context_spec[key].shape
+        if len(shape) <= axis:
+            raise ValueError(mistake(f"context_spec[{key!r}]", f"{axis + 1} dimensions", shape))
+        dims.append(shape[axis])
+    return dims[0], dims[1]
+
+
+def drop_arm_observation(trajectory: Any) -> Any:
+    """A deep copy of `trajectory` (`Steps`, say) whose `observation` dict has no per-arm entry."""
+    _check_has(trajectory.observation, PER_ARM_FEATURE_KEY, "trajectory.observation")
+    trajectory = copy.deepcopy(trajectory)
+    del trajectory.observation[PER_ARM_FEATURE_KEY]
+    # A successor has the structure of an observation.
+    successor = getattr(trajectory, "next_observation", None)
+    if isinstance(successor, dict):
+        successor.pop(PER_ARM_FEATURE_KEY, None)
+    return trajectory
+
+
+def _check_has(nest: Any, key: str, name: str) -> None:
+    fix = "See create_per_arm_observation_spec."
+    if not isinstance(nest, Mapping):
+        raise TypeError(mistake(name, "a dict of features", type(nest).__name__, fix))
+    if key not in nest:
+        raise KeyError(mistake(name, f"the key {key!r}", list(nest), fix))

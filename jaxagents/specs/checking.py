@@ -1,0 +1,120 @@
+"""Checking a nest of values against its spec: on the host with reasons, or under a trace."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import PyTree, is_traced, mistake, require_concrete
+from jaxagents.specs import bounds
+from jaxagents.specs.conformance import expected_dtype, within
+from jaxagents.specs.nests import is_bounded, map_beside, named_specs
+from jaxagents.specs.shapes import batch_shape, check_one_batch
+
+
+def validate(spec: PyTree, values: PyTree) -> None:
+    """Raises one `ValueError` that lists every leaf at fault. Host only; see `contains`.
+
+    Values may have leading batch axes, the same on every leaf, and an unknown dimension matches
+    any size. An array must have the spec's dtype (a JAX array, its canonical form). Python
+    numbers and lists have no dtype, so they only need to be of the right kind and to fit.
+
+    >>> from jaxagents.specs import BoundedArraySpec
+    >>> spec = {"gear": BoundedArraySpec((), np.int32, 1, 5)}
+    >>> validate(spec, {"gear": np.array([2, 7], np.int32)})
+    Traceback (most recent call last):
+    ValueError: The values don't fit the spec:
+      values['gear']: expected a value from 1 to 5, found 7 at [1] (1 of 2 are outside).
+    """
+    require_concrete(values, "specs.validate", "Use specs.contains.")
+    faults, leaves = _inspect(spec, values)
+    for path, leaf, array in leaves:
+        inside = np.asarray(within(leaf, array, path))
+        if not inside.all():
+            faults.append(_outside(path, leaf, np.asarray(array), inside))
+    if faults:
+        raise ValueError("\n  ".join(["The values don't fit the spec:", *faults]))
+
+
+def contains(spec: PyTree, values: PyTree) -> jax.Array:
+    """Whether `validate` would pass, as one traceable boolean. `vmap` it for an answer a row.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> actions = BoundedTensorSpec((), np.int32, 0, 2)
+    >>> jax.vmap(contains, (None, 0))(actions, jnp.array([0, 2, 3], jnp.int32)).tolist()
+    [True, True, False]
+    """
+    faults, leaves = _inspect(spec, values)
+    verdicts = (within(leaf, array, path).all() for path, leaf, array in leaves)
+    return functools.reduce(jnp.logical_and, verdicts, jnp.asarray(not faults))
+
+
+def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, Any, Any]]]:
+    """The faults of structure, shape and dtype, and the leaves that have none."""
+    named_specs(spec)
+    faults: list[str] = []
+    sound = []
+    batches: list[tuple[str, tuple[int, ...]]] = []
+
+    def visit(path: str, leaf: Any, value: Any) -> None:
+        before = len(faults)
+        array = _as_numbers(value, leaf)
+        if array is None:
+            faults.append(mistake(path, f"an array of {leaf.dtype}", f"{value!r:.60}"))
+            return
+        try:
+            batch = path, batch_shape(leaf, array.shape, path)
+            check_one_batch([*batches[:1], batch])
+            batches.append(batch)
+        except ValueError as error:
+            faults.append(str(error))
+        dtype = expected_dtype(leaf, array)
+        if _has_no_dtype(value):
+            fits = array.size == 0 or _kind(array.dtype) <= _kind(dtype)
+        else:
+            fits = array.dtype == dtype
+        if not fits:
+            faults.append(mistake(path, f"dtype {dtype}", array.dtype, "Cast it with `astype`."))
+        if len(faults) == before:
+            sound.append((path, leaf, array))
+
+    map_beside(visit, spec, values, report=lambda error: faults.append(str(error)))
+    return faults, sound
+
+
+def _as_numbers(value: Any, spec: Any) -> Any:
+    """`value` as an array, not narrowed; `None` if it is no array of numbers."""
+    try:
+        traced = isinstance(value, jax.Array) or is_traced(value)
+        array = jnp.asarray(value) if traced else np.asarray(value)
+    except (TypeError, ValueError):  # A ragged list, or a container of tracers.
+        return None
+    if array.dtype == np.float64 and spec.dtype == np.uint64 and isinstance(value, list | tuple):
+        items = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
+        if all(isinstance(item, int) and item >= 0 for item in items.flat):
+            return items.astype(np.uint64)
+    return array if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_ else None
+
+
+def _has_no_dtype(value: Any) -> bool:
+    return not hasattr(value, "dtype") or getattr(value, "weak_type", False)
+
+
+def _kind(dtype: np.dtype) -> int:
+    """Each kind of number can stand for those after it: whole, real, complex."""
+    return 0 if bounds.is_whole(dtype) else 1 if bounds.is_float(dtype) else 2
+
+
+def _outside(path: str, spec: Any, array: np.ndarray, inside: np.ndarray) -> str:
+    index = np.unravel_index(np.argmin(inside), inside.shape)
+    expected = f"a value that fits {spec.dtype}"
+    if is_bounded(spec):
+        low, high = (np.broadcast_to(x, array.shape)[index] for x in (spec.minimum, spec.maximum))
+        expected = f"a value from {low!s} to {high!s}"
+    found = str(array[index])
+    if index:
+        count = inside.size - np.count_nonzero(inside)
+        found += f" at {list(map(int, index))} ({count} of {inside.size} are outside)"
+    return mistake(path, expected, found)

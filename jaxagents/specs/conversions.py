@@ -1,0 +1,188 @@
+"""Specs to and from Gymnasium spaces, gymnax spaces and dm_env specs.
+
+Every `from_` function gives tensor specs, the family that keeps an infinite bound infinite.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.optional import import_optional
+from jaxagents.specs import bounds
+from jaxagents.specs.classes import ArraySpec, BoundedTensorSpec, TensorSpec
+from jaxagents.specs.nests import is_bounded, is_discrete, is_spec, map_named
+from jaxagents.specs.shapes import array_shape
+from jaxagents.specs.transforms import at_path
+
+
+def from_gymnasium(space: Any) -> PyTree:
+    """The specs of a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."""
+    spaces = import_optional("gymnasium.spaces", "specs.from_gymnasium")
+
+    def convert(leaf: Any) -> TensorSpec:
+        if isinstance(leaf, spaces.Box):
+            return _bounded(leaf.shape, leaf.dtype, leaf.low, leaf.high)
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+            last = np.asarray(leaf.start).astype(object) + np.asarray(counts).astype(object) - 1
+            return _bounded(leaf.shape, leaf.dtype, leaf.start, last)
+        if isinstance(leaf, spaces.MultiBinary):
+            return _bounded(leaf.shape, leaf.dtype, 0, 1)
+        raise _refusal("a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple", leaf)
+
+    return _from_spaces(space, spaces, convert, "space")
+
+
+def to_gymnasium(spec: PyTree) -> Any:
+    """The Gymnasium space of a nest of dicts, tuples, lists and specs. Names are lost.
+
+    Bounded integers give Discrete if scalar, and otherwise MultiDiscrete; but 8-bit arrays give
+    MultiBinary (int8 from 0 to 1) or Box (pixels). Everything else gives Box.
+    """
+    spaces = import_optional("gymnasium.spaces", "specs.to_gymnasium")
+
+    def convert(leaf: Any) -> Any:
+        shape, dtype, low, high = _box(leaf)
+        if dtype.kind not in "biuf":
+            raise _refusal("a real dtype that NumPy has", dtype)
+        if _is_countable(leaf) and shape == ():
+            options = {} if dtype == np.int64 else {"dtype": dtype}
+            return spaces.Discrete(int(high) - int(low) + 1, start=int(low), **options)
+        low, high = (np.broadcast_to(x, shape).copy() for x in (low, high))
+        if _is_countable(leaf) and dtype.itemsize > 1:
+            return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
+        if dtype == np.int8 and low.size and np.all(low == 0) and np.all(high == 1):
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        return spaces.Box(low, high, shape, dtype)
+
+    return _to_spaces(spec, spaces, convert, "spec")
+
+
+def from_gymnax(space: Any) -> PyTree:
+    """The specs of a gymnax Box or Discrete, or a Dict or Tuple of them, with concrete bounds."""
+    spaces = import_optional("gymnax.environments.spaces", "specs.from_gymnax")
+
+    def convert(leaf: Any) -> TensorSpec:
+        if isinstance(leaf, spaces.Box):
+            return _bounded(leaf.shape, leaf.dtype, leaf.low, leaf.high)
+        if isinstance(leaf, spaces.Discrete):
+            count = bounds.exact(leaf.n, np.dtype(np.int64), "n")
+            return _bounded((), leaf.dtype, 0, count - 1)
+        raise _refusal("a gymnax Box, Discrete, Dict or Tuple", leaf)
+
+    return _from_spaces(space, spaces, convert, "space")
+
+
+def to_gymnax(spec: PyTree) -> Any:
+    """The gymnax space of a nest of dicts, tuples, lists and specs, in canonical dtypes.
+
+    A scalar int32 or int64 that counts from 0 gives Discrete, and everything else Box.
+    """
+    spaces = import_optional("gymnax.environments.spaces", "specs.to_gymnax")
+
+    def convert(leaf: Any) -> Any:
+        shape, dtype, low, high = _box(leaf, bounds.canonical(leaf.dtype))
+        if dtype.kind == "c":
+            raise _refusal("a real dtype", dtype)
+        counts = dtype in (np.int32, np.int64) and shape == () and low == 0
+        if counts and high < bounds.dtype_range(dtype)[1]:
+            return spaces.Discrete(int(high) + 1, dtype=dtype)
+        return spaces.Box(low.copy(), high.copy(), shape, dtype)
+
+    return _to_spaces(spec, spaces, convert, "spec")
+
+
+def from_dm_env(spec: PyTree) -> PyTree:
+    """The specs of a nest of dm_env's Array, BoundedArray and DiscreteArray, names included."""
+    dm_specs = import_optional("dm_env.specs", "specs.from_dm_env", "dm-env")
+
+    def convert(leaf: Any) -> TensorSpec:
+        if not isinstance(leaf, dm_specs.Array) or isinstance(leaf, dm_specs.StringArray):
+            raise _refusal("a dm_env Array, BoundedArray or DiscreteArray", leaf)
+        return (BoundedTensorSpec if is_bounded(leaf) else TensorSpec).from_spec(leaf)
+
+    leaves = [at_path(path, convert, leaf) for path, leaf in named_leaves(spec, "spec")]
+    return jax.tree.unflatten(jax.tree.structure(spec), leaves)
+
+
+def to_dm_env(spec: PyTree) -> PyTree:
+    """The same nest of dm_env specs. A scalar integer that counts from 0 gives DiscreteArray."""
+    dm_specs = import_optional("dm_env.specs", "specs.to_dm_env", "dm-env")
+
+    def convert(leaf: Any) -> Any:
+        shape, dtype, low, high = _box(leaf)
+        if not is_bounded(leaf):
+            return dm_specs.Array(shape, dtype, leaf.name)
+        if dtype.kind in "iu" and shape == () and low == 0:
+            return dm_specs.DiscreteArray(int(high) + 1, dtype, leaf.name)
+        return dm_specs.BoundedArray(shape, dtype, low, high, leaf.name)
+
+    return map_named(lambda path, leaf: at_path(path, convert, leaf), spec)
+
+
+def _refusal(expected: str, found: Any) -> TypeError:
+    name = (
+        found if isinstance(found, np.dtype) else f"{type(found).__module__}.{type(found).__name__}"
+    )
+    return TypeError(mistake("cannot convert", expected, name, "Re-encode it, or leave it out."))
+
+
+def _bounded(shape: Any, dtype: Any, low: Any, high: Any) -> BoundedTensorSpec:
+    """A spec whose bounds are scalars where all elements share them, as an image's do."""
+    spec = BoundedTensorSpec(shape, dtype, low, high)
+    low, high = (
+        x.flat[0] if x.size and np.all(x == x.flat[0]) else x for x in (spec.minimum, spec.maximum)
+    )
+    return spec.replace(minimum=low, maximum=high)
+
+
+def _box(spec: Any, dtype: Any = None) -> tuple[tuple[int, ...], np.dtype, Any, Any]:
+    """Shape, dtype and bounds, with the infinities that an array spec cannot keep put back."""
+    dtype = spec.dtype if dtype is None else dtype
+    low, high = bounds.bounds_of(spec, dtype, "bounds")
+    if isinstance(spec, ArraySpec) and is_bounded(spec) and dtype.kind == "f":
+        least, most = bounds.dtype_range(dtype)
+        low = np.where(low == least, -np.inf, low).astype(dtype)
+        high = np.where(high == most, np.inf, high).astype(dtype)
+    return array_shape(spec, (), "shape"), dtype, low, high
+
+
+def _is_countable(spec: Any) -> bool:
+    """Whether the spec is discrete, and its own dtype holds its counts and one past its maximum."""
+    if not (is_discrete(spec) and is_bounded(spec)):
+        return False
+    most = bounds.dtype_range(spec.dtype)[1]
+    spans = bounds.spans(spec.minimum, spec.maximum)
+    return bool(np.all(spans < most) and np.all(spec.maximum < most))
+
+
+def _from_spaces(space: Any, spaces: Any, convert: Callable[[Any], Any], path: str) -> PyTree:
+    if isinstance(space, spaces.Dict):
+        return {
+            key: _from_spaces(child, spaces, convert, f"{path}[{key!r}]")
+            for key, child in space.spaces.items()
+        }
+    if isinstance(space, spaces.Tuple):
+        return tuple(
+            _from_spaces(child, spaces, convert, f"{path}[{index}]")
+            for index, child in enumerate(space.spaces)
+        )
+    return at_path(path, convert, space)
+
+
+def _to_spaces(spec: PyTree, spaces: Any, convert: Callable[[Any], Any], path: str) -> Any:
+    if is_spec(spec):
+        return at_path(path, convert, spec)
+    if isinstance(spec, Mapping):
+        return spaces.Dict(
+            {key: _to_spaces(spec[key], spaces, convert, f"{path}[{key!r}]") for key in spec}
+        )
+    if isinstance(spec, list | tuple):
+        return spaces.Tuple(
+            [_to_spaces(child, spaces, convert, f"{path}[{i}]") for i, child in enumerate(spec)]
+        )
+    fix = "Spaces nest only as dicts and tuples: restructure it, or leave it out."
+    raise TypeError(mistake(path, "a spec, a dict, a tuple or a list", type(spec).__name__, fix))

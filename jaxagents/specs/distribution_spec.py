@@ -1,0 +1,179 @@
+"""TF-Agents' `distribution_spec`: how to build a distribution from a network's outputs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+from jaxagents._core.arrays import as_array
+from jaxagents._core.errors import PyTree, mistake
+from jaxagents.specs.nests import map_beside
+
+__all__ = [
+    "DistributionSpec",
+    "deterministic_distribution_from_spec",
+    "nested_distributions_from_specs",
+]
+
+
+class DistributionSpec:
+    """A builder of distributions, the spec of its inputs, and the spec of its samples.
+
+    It is a pytree. Stored parameters that hold arrays or floats are its leaves, so they can be
+    traced, mapped and differentiated; everything else is static. It checks nothing, and equals
+    only itself.
+
+    Args:
+        builder: Any callable from keywords to a distribution, such as `distrax.Normal`.
+        input_params_spec: Specs of the keywords that `build_distribution` is to be given.
+        sample_spec: The spec of one sample.
+        **distribution_parameters: Keywords to pass on every build.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)
+
+    def __init__(
+        self,
+        builder: Callable[..., Any],
+        input_params_spec: PyTree,
+        sample_spec: PyTree,
+        **distribution_parameters: Any,
+    ) -> None:
+        self._builder = builder
+        self._input_params_spec = input_params_spec
+        self._sample_spec = sample_spec
+        self._parameters = distribution_parameters
+        # Settled once, since transformations put arbitrary objects in place of the leaves.
+        self._traced = tuple(
+            name
+            for name, value in sorted(distribution_parameters.items())
+            if any(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(value))
+        )
+
+    @property
+    def builder(self) -> Callable[..., Any]:
+        """The callable that makes the distribution."""
+        return self._builder
+
+    @property
+    def input_params_spec(self) -> PyTree:
+        """Specs of the keywords that `build_distribution` is to be given."""
+        return self._input_params_spec
+
+    @property
+    def sample_spec(self) -> PyTree:
+        """The spec of one sample."""
+        return self._sample_spec
+
+    @property
+    def distribution_parameters(self) -> dict[str, Any]:
+        """The stored keywords."""
+        return self._parameters
+
+    def build_distribution(self, **distribution_parameters: Any) -> Any:
+        """Calls the builder with the stored keywords, overridden by the given ones."""
+        return self.builder(**{**self._parameters, **distribution_parameters})
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(builder={self.builder}, "
+            f"input_params_spec={self.input_params_spec}, sample_spec={self.sample_spec})"
+        )
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+        static = dict(self._parameters)
+        traced = {name: static.pop(name) for name in self._traced if name in static}
+        fields = vars(self) | {"_parameters": static}
+        del fields["_builder"], fields["_traced"]
+        leaves, structure = jax.tree.flatten(fields)
+        typed = tuple((type(leaf), leaf) for leaf in leaves)  # Or 1 and True would be one key.
+        pairs = [(jax.tree_util.DictKey(name), value) for name, value in traced.items()]
+        return pairs, (self.builder, tuple(traced), structure, typed)
+
+    @classmethod
+    def _unflatten(cls, key: Any, values: Any) -> Self:
+        builder, names, structure, typed = key
+        spec = object.__new__(cls)
+        vars(spec).update(structure.unflatten([leaf for _, leaf in typed]))
+        spec._builder, spec._traced = builder, names
+        spec._parameters.update(zip(names, values, strict=True))
+        return spec
+
+
+_TRACEABLE = jax.Array | np.ndarray | np.floating | float
+
+
+def _register(cls: type[DistributionSpec]) -> None:
+    def traced(spec: DistributionSpec) -> dict[str, Any]:
+        return {key.key: value for key, value in spec._flatten()[0]}
+
+    def restore(spec: DistributionSpec, state: Any) -> DistributionSpec:
+        values = serialization.from_state_dict(traced(spec), state)
+        return cls._unflatten(spec._flatten()[1], values.values())
+
+    jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+    serialization.register_serialization_state(
+        cls, lambda spec: serialization.to_state_dict(traced(spec)), restore
+    )
+
+
+_register(DistributionSpec)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Deterministic:
+    """A point mass at `loc`, element by element, with the usual methods of a distribution."""
+
+    loc: Any
+
+    def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
+        """`loc`, repeated to `sample_shape + loc.shape`. It needs no seed."""
+        loc = self.mode()
+        return jnp.broadcast_to(loc, (*np.atleast_1d(sample_shape).tolist(), *loc.shape))
+
+    def mode(self) -> jax.Array:
+        """`loc`."""
+        return jnp.asarray(as_array(self.loc, "loc"))
+
+    mean = mode
+
+    def prob(self, value: Any) -> jax.Array:
+        """1 where `value` equals `loc`, and 0 elsewhere."""
+        return (self.mode() == as_array(value, "value")).astype(float)
+
+    def log_prob(self, value: Any) -> jax.Array:
+        """0 where `value` equals `loc`, and minus infinity elsewhere."""
+        return jnp.log(self.prob(value))
+
+    def entropy(self) -> jax.Array:
+        """Zeros shaped like `loc`."""
+        return jnp.zeros(self.mode().shape)
+
+
+def deterministic_distribution_from_spec(spec: Any) -> DistributionSpec:
+    """The spec of a point mass whose `loc` has this `spec`.
+
+    >>> from jaxagents.specs import TensorSpec
+    >>> point = deterministic_distribution_from_spec(TensorSpec((2,)))
+    >>> point.build_distribution(loc=np.array([1.0, 2.0])).sample().tolist()
+    [1.0, 2.0]
+    """
+    return DistributionSpec(Deterministic, {"loc": spec}, spec)
+
+
+def nested_distributions_from_specs(specs: PyTree, parameters: PyTree) -> PyTree:
+    """Builds a nest of distributions; `parameters` has a dict of keywords for each spec."""
+
+    def build(path: str, spec: DistributionSpec, keywords: Any) -> Any:
+        if not isinstance(keywords, Mapping):
+            raise TypeError(mistake(path, "a dict of keywords", type(keywords).__name__))
+        return spec.build_distribution(**keywords)
+
+    return map_beside(build, specs, parameters, "parameters", kind=DistributionSpec)

@@ -1,0 +1,115 @@
+"""Bringing values inside a spec's bounds, and scaling between those and [-1, 1]."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import as_array
+from jaxagents._core.errors import PyTree, is_traced, mistake
+from jaxagents.specs import bounds
+from jaxagents.specs.nests import is_bounded, map_beside, outer_rank
+
+
+def clip(spec: PyTree, values: PyTree) -> PyTree:
+    """Moves each value to the nearest one within its bounds, in the spec's canonical dtype.
+
+    A NaN stays NaN. Floats are refused for an integer spec: round them as you see fit first.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> clip(BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
+    [10, 0]
+    """
+    outer_rank(spec, values)
+    return map_beside(_clip, spec, values)
+
+
+def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
+    """Maps each leaf's bounds onto [-1, 1]: `2 * (x - minimum) / (maximum - minimum) - 1`.
+
+    The result is float32, or float64 for a 64-bit spec under x64. Values outside the bounds land
+    outside [-1, 1], and an element whose bounds are equal gives 0.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> scale_to_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([0, 2, 8])).tolist()
+    [-1.0, -0.5, 1.0]
+    """
+
+    def scale(path: str, leaf: Any, value: Any) -> jax.Array:
+        low, high = _scalable_bounds(leaf, path)
+        x = jnp.asarray(_as_real(value, path), low.dtype)
+        point = low == high
+        return jnp.where(point, 0, (x - low) / np.where(point, 1, high - low) * 2 - 1)
+
+    outer_rank(spec, values)
+    return map_beside(scale, spec, values)
+
+
+def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
+    """Maps [-1, 1] onto each leaf's bounds, in the spec's canonical dtype.
+
+    The result always lies within the bounds: it is clipped, and rounded for an integer spec.
+    A NaN stays NaN. Integers have none, so there it is an error, or the minimum under a trace.
+
+    >>> from jaxagents.specs import BoundedTensorSpec
+    >>> scale_from_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([-0.5, 3])).tolist()
+    [2.0, 8.0]
+    """
+
+    def scale(path: str, leaf: Any, value: Any) -> jax.Array:
+        low, high = _scalable_bounds(leaf, path)
+        unit = _as_real(value, path)
+        share = _between((jnp.asarray(unit, low.dtype) + 1) / 2, 0, 1)
+        x = _between(low * (1 - share) + high * share, low, high)
+        if bounds.is_whole(leaf.dtype):
+            if not is_traced(unit) and np.isnan(unit).any():
+                raise ValueError(mistake(path, f"numbers to round to {leaf.dtype}", "NaN"))
+            x = jnp.round(jnp.where(jnp.isnan(x), low, x))
+        return x.astype(bounds.canonical(leaf.dtype))
+
+    outer_rank(spec, values)
+    return map_beside(scale, spec, values)
+
+
+def _as_real(value: Any, path: str) -> Any:
+    array = as_array(value, path)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(mistake(path, "real numbers", array.dtype, "Complex ones have no order."))
+    return array
+
+
+def _between(x: Any, low: Any, high: Any) -> jax.Array:
+    """A clip whose gradient at a bound is whole, where `jnp.clip` would halve it."""
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
+def _clip(path: str, spec: Any, value: Any) -> jax.Array:
+    dtype = bounds.canonical(spec.dtype)
+    x = jnp.asarray(_as_real(value, path))
+    low, high = bounds.bounds_of(spec, dtype, path)
+    if not bounds.is_whole(dtype):
+        return _between(x.astype(dtype), low, high) if is_bounded(spec) else x.astype(dtype)
+    if not bounds.is_whole(x.dtype):
+        fix = "Round them first: `jnp.round(x).astype(int)`."
+        raise TypeError(mistake(path, f"integers for a spec of {spec.dtype}", x.dtype, fix))
+    below, above = bounds.outside(x, low, high)
+    return jnp.where(below, low, jnp.where(above, high, x.astype(dtype)))
+
+
+def _scalable_bounds(spec: Any, path: str) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds in the float type to scale in, unless they would make nonsense of the values."""
+    subject = f"the spec of {path}"
+    fix = "Give it the bounds that its values really have, or leave this leaf out."
+    if not is_bounded(spec):
+        raise ValueError(mistake(subject, "bounds to scale by", spec, fix))
+    dtype = bounds.canonical(spec.dtype)
+    work = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+    low, high = (x.astype(np.float64) for x in (spec.minimum, spec.maximum))
+    if bounds.is_whole(dtype):
+        limit = 2.0 ** (jnp.finfo(work).nmant + 1)  # Beyond it, floats skip integers.
+    else:  # A dtype's largest value stands for infinity; near it, the width would overflow.
+        limit = min(bounds.dtype_range(dtype)[1], bounds.dtype_range(work)[1] / 8)
+    if np.any(np.abs(low) >= limit) or np.any(np.abs(high) >= limit):
+        raise ValueError(mistake(subject, f"bounds of magnitude below {limit:g}", spec, fix))
+    return low.astype(work), high.astype(work)
