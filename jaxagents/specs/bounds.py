@@ -1,5 +1,6 @@
 """Exact arithmetic on bounds. It runs on the host, where 64 bits are always available."""
 
+import sys
 from typing import Any
 
 import jax
@@ -48,6 +49,7 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
     if given.size == 0:
         return given.astype(dtype)
     low, high = dtype_range(dtype)
+    wrong: list[Any] = []
     with np.errstate(over="ignore", invalid="ignore"):
         if is_whole(dtype):
             if isinstance(value, list | tuple) and given.dtype == np.float64:
@@ -56,9 +58,11 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
             wrong = wrong or [x for x in (given.min(), given.max()) if not low <= int(x) <= high]
             expected = f"whole numbers from {low} to {high}"
         else:
+            if given.dtype == object:  # Python ints, which can exceed even float64.
+                wrong = [x for x in given.flat if sys.float_info.max < abs(x) < np.inf]
+                given = np.zeros(()) if wrong else given.astype(np.float64)
             cast = given.astype(dtype)
-            wide = given.astype(np.float64) if given.dtype == object else given
-            wrong = wide[np.isnan(cast) | (np.isinf(cast) & np.isfinite(wide))].tolist()
+            wrong += given[np.isnan(cast) | (np.isinf(cast) & np.isfinite(given))].tolist()
             expected = f"numbers from {low:g} to {high:g}"
     if wrong:
         fix = "Correct the value, or choose a dtype that holds it."

@@ -17,11 +17,10 @@ def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
     the cause. The limits are 64 MiB for the file, as much for its bounds, and 100 levels.
     """
     text_format = protobuf("text_format")
-    with open(os.fspath(spec_path), "rb") as file:
-        content = file.read(MAX_BYTES + 1)
+    path = Path(spec_path)
     try:
-        _check_size(content)
-        message = text_format.Parse(content.decode("utf-8-sig"), structured_value_class()())
+        _check_size(path.stat().st_size)
+        message = text_format.Parse(path.read_text("utf-8-sig"), structured_value_class()())
         return from_proto(message)
     except RecursionError:
         cause = too_deep()
@@ -39,7 +38,7 @@ def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
     except RecursionError:
         fix = "Flatten the nest, or raise sys.setrecursionlimit."
         raise ValueError(mistake("spec", "nesting that protobuf can print", "more", fix)) from None
-    _check_size(content)
+    _check_size(len(content))
     path = Path(output_path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -55,7 +54,7 @@ def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _check_size(content: bytes) -> None:
-    if len(content) > MAX_BYTES:
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
         expected = f"at most {MAX_BYTES >> 20} MiB"
-        raise ValueError(mistake("file", expected, "more", "Use scalar bounds on large arrays."))
+        raise ValueError(mistake("file", expected, f"{size:,} bytes", "Use scalar bounds."))

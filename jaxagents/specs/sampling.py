@@ -48,7 +48,8 @@ def sample_spec_nest(
         word: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
         spans = bounds.spans(low, high).astype(word)
         first = bounds.widen(low).astype(word)
-        return _integers(next(keys), first, spans, shape, dtype, bool(np.any(spans >= 2**16)))
+        wide = bool(np.any(spans >= 2**16))
+        return _integers(next(keys), first, spans, shape, wide).astype(dtype)
 
     return map_named(draw, structure)
 
@@ -161,15 +162,13 @@ def _floats(key: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dty
     return jnp.where(draw > low, jnp.where(draw < high, draw, high), low)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype", "wide"))
-def _integers(
-    key: Any, first: Any, spans: Any, shape: tuple[int, ...], dtype: np.dtype, wide: bool
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("shape", "wide"))
+def _integers(key: Any, first: Any, spans: Any, shape: tuple[int, ...], wide: bool) -> jax.Array:
     """`first + uniform(0..spans)`, in unsigned words so that no range overflows."""
     word = spans.dtype
     counts = spans + 1  # Zero where the range is the whole word.
     if not wide:
-        return (first + jax.random.randint(key, shape, 0, counts, word)).astype(dtype)
+        return first + jax.random.randint(key, shape, 0, counts, word)
 
     # On wide ranges `randint` favours some values twofold, so reject the uneven remainder.
     divisor = jnp.maximum(counts, 1)
@@ -182,4 +181,4 @@ def _integers(
     key, fresh = jax.random.split(key)
     start = key, jax.random.bits(fresh, shape, word)
     _, bits = jax.lax.while_loop(lambda state: jnp.any(state[1] < uneven), redraw, start)
-    return (first + jnp.where(counts == 0, bits, bits % divisor)).astype(dtype)
+    return first + jnp.where(counts == 0, bits, bits % divisor)
