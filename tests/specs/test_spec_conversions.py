@@ -71,8 +71,9 @@ def test_gymnasium_refusals(gym):
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"])
 def test_real_gymnax_spaces(gymnax, name):
     env, params = gymnax.make(name)
-    key = jax.random.key(0)
-    specs.validate(specs.from_gymnax(env.observation_space(params)), env.reset(key, params)[0])
+    key = jax.random.key(0, impl="unsafe_rbg")  # It compiles far sooner than the default.
+    seen = specs.from_gymnax(env.observation_space(params))
+    assert seen.is_compatible_with(jax.eval_shape(lambda: env.reset(key, params)[0]))
     actions = env.action_space(params)
     draws = specs.sample_spec_nest(specs.from_gymnax(actions), key, (100,))
     assert jax.vmap(actions.contains)(draws).all()

@@ -40,9 +40,13 @@ def slow_features(values, index, hot):
     ("one_hot", "hot", "batch"),
     [
         (None, {"gear", "dials", "grid"}, (3, 2)),
-        (False, set(), (4,)),
+        (False, set(), (3, 2)),
         (True, {"gear", "dials", "grid", "pixels", "on"}, ()),
-        (dict.fromkeys(SPEC) | {"pixels": True, "grid": False}, {"gear", "dials", "pixels"}, (4,)),
+        (
+            dict.fromkeys(SPEC) | {"pixels": True, "grid": False},
+            {"gear", "dials", "pixels"},
+            (3, 2),
+        ),
     ],
 )
 def test_features_equal_a_slow_loop(one_hot, hot, batch, x64):

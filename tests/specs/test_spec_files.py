@@ -1,6 +1,4 @@
 import collections
-import subprocess
-import sys
 import tracemalloc
 
 import jax
@@ -219,14 +217,13 @@ def test_a_refused_nest_leaves_the_old_file_whole(path, nest, error, message):
 
 
 def test_a_write_that_fails_midway_leaves_the_old_file_whole(path):
-    pytest.importorskip("resource")
+    resource = pytest.importorskip("resource")
     tensor_spec.to_pbtxt_file(path, NEST)
-    code = """
-import resource, sys
-from jaxagents.specs import tensor_spec
-resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-tensor_spec.to_pbtxt_file(sys.argv[1], [tensor_spec.TensorSpec(())] * 50)
-"""
-    done = subprocess.run([sys.executable, "-Bc", code, path], capture_output=True, text=True)
-    assert "File too large" in done.stderr
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # As if the disk filled up.
+    try:
+        with pytest.raises(OSError, match="too large"):
+            tensor_spec.to_pbtxt_file(path, [TensorSpec(())] * 50)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert tensor_spec.from_pbtxt_file(path) == NEST and list(path.parent.iterdir()) == [path]

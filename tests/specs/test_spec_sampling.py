@@ -16,7 +16,8 @@ def device_draws(spec, compiled=True):
     def draw(seed):
         return specs.sample_spec_nest(spec, seed, (DRAWS,))
 
-    for sample in [draw(3), jax.jit(draw)(jax.random.key(4))] if compiled else [draw(3)]:
+    key = jax.random.key(4, impl="unsafe_rbg")  # It compiles far sooner than the default.
+    for sample in [draw(3), jax.jit(draw)(key)] if compiled else [draw(3)]:
         chex.assert_shape(sample, (DRAWS, *spec.shape))
         assert sample.dtype == jax.dtypes.canonicalize_dtype(spec.dtype)
         assert specs.contains(spec, sample)
