@@ -1,0 +1,85 @@
+import collections
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxagents.data import minibatches
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_every_row_appears_once_and_leaves_stay_aligned(axis, x64):
+    x = np.random.default_rng(axis).normal(size=(6, 12, 3, 2)).astype(np.float16)
+    ids = np.indices(x.shape[:3])[axis]
+    batches = minibatches(KEY, {"x": x, "ids": ids}, 3, axis=axis)
+    rows = np.moveaxis(batches["ids"], axis + 1, 1)[:, :, 0, 0]
+    assert sorted(rows.ravel()) == list(range(x.shape[axis]))
+    expected = np.stack([np.take(x, part, axis) for part in rows])
+    chex.assert_trees_all_equal(batches["x"], expected, strict=True)
+
+
+def test_all_orders_are_equally_likely():
+    draws = 24_000
+    orders = jax.vmap(lambda key: minibatches(key, jnp.arange(4), 1)[0])(
+        jax.random.split(KEY, draws)
+    )
+    counts = collections.Counter(map(tuple, orders.tolist()))
+    expected = draws / math.factorial(4)
+    assert len(counts) == 24
+    # The 99.9th percentile of chi-squared with 23 degrees of freedom.
+    assert sum((count - expected) ** 2 / expected for count in counts.values()) < 49.7
+
+
+def test_a_long_shuffle_is_a_permutation_unrelated_to_position():
+    size = 300_000
+    order = np.asarray(minibatches(KEY, np.arange(size), 1)[0])
+    np.testing.assert_array_equal(np.sort(order), np.arange(size))
+    assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 4 / size**0.5
+
+
+def test_transforms_and_raw_keys_agree():
+    x, keys = jnp.arange(8.0), jax.random.split(KEY, 2)
+    eager = jnp.stack([minibatches(key, x, 2) for key in keys])
+    assert (eager[0] != eager[1]).any()
+    chex.assert_trees_all_equal(jax.vmap(lambda key: minibatches(key, x, 2))(keys), eager)
+    chex.assert_trees_all_equal(minibatches(jax.random.key_data(keys[0]), x, 2), eager[0])
+
+    def loss(x):
+        return jax.lax.map(lambda key: minibatches(key, x, 2) ** 2, keys).sum()
+
+    chex.assert_trees_all_close(jax.grad(loss)(x), 4 * x)
+
+
+def test_only_accelerators_sort():
+    traced = jax.jit(lambda key: minibatches(key, jnp.arange(8), 2)).trace(KEY)
+    for platform in ("cpu", "cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert ("stablehlo.sort" in text) == (platform != "cpu")
+
+
+def test_empty_arrays_and_keys_as_data():
+    assert minibatches(KEY, np.zeros((0, 3)), 2).shape == (2, 0, 3)
+    batches = minibatches(KEY, (np.zeros((4, 0)), jax.random.split(KEY, 4)), 2)
+    assert [leaf.shape for leaf in batches] == [(2, 2, 0), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("args", "error", "message"),
+    [
+        ((KEY, np.zeros(7), 2), ValueError, "a divisor of the 7 rows"),
+        ((KEY, np.zeros(4), 0), ValueError, "at least 1"),
+        ((KEY, {"a": np.zeros(4), "b": np.zeros(6)}, 2), ValueError, r"tree\['b'\].*4 rows"),
+        ((KEY, [1, 2], 2), ValueError, r"tree\[0\].*stack"),
+        ((KEY, np.array([2**40]), 1), ValueError, "fit int32"),
+        ((0, np.zeros(4), 2), TypeError, "key: expected a random key"),
+        ((jax.random.split(KEY), np.zeros(4), 2), ValueError, "one key"),
+    ],
+)
+def test_mistakes_are_named(args, error, message):
+    with pytest.raises(error, match=message):
+        minibatches(*args)
