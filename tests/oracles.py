@@ -1,5 +1,6 @@
 """Slow, obviously right loops, and the seeded rollouts that they are run on."""
 
+import jax
 import numpy as np
 
 import jaxagents as ja
@@ -71,3 +72,14 @@ def episode(rewards, terminated=True, **fields):
     rewards = np.asarray(rewards, np.float32)
     last = np.arange(len(rewards)) == len(rewards) - 1
     return ja.Steps(rewards, np.zeros(len(rewards), np.int32), rewards, last & terminated, **fields)
+
+
+def assert_windows(windows, runs, before):
+    """`runs` lists rows as (action, terminated, truncated, is_first), with unique actions."""
+    w = jax.device_get(windows)
+    table = np.stack([w.action, w.terminated, w.truncated, w.is_first, w.valid], -1)
+    place = {row[0]: (run, p) for run in runs for p, row in enumerate(run)}
+    for window in np.unique(table.swapaxes(0, 1), axis=0):
+        run, p = place[window[before, 0]]
+        rows = range(p - before, p - before + len(window))
+        assert window.tolist() == [[*run[i], 1] if 0 <= i < len(run) else [0] * 5 for i in rows]

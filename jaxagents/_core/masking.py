@@ -3,21 +3,22 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxagents._core.arrays import namespace
 from jaxagents._core.errors import PyTree
 
 
 def where(flags: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    """`jnp.where` on every leaf, with `flags` lined up against the leading axes."""
+    """`where` on every leaf, with `flags` lined up against the leading axes."""
 
-    def select(a: Any, b: Any) -> jax.Array:
-        trailing = (1,) * (jnp.ndim(a) - jnp.ndim(flags))
-        return jnp.where(jnp.reshape(flags, jnp.shape(flags) + trailing), a, b)
+    def select(a: Any, b: Any) -> Any:
+        xp, trailing = namespace(flags, a, b), (1,) * (np.ndim(a) - np.ndim(flags))
+        return xp.where(xp.reshape(flags, np.shape(flags) + trailing), a, b)
 
     return jax.tree.map(select, chosen, otherwise)
 
 
 def mask(valid: Any, tree: PyTree) -> PyTree:
     """Zeroes the rows that are not `valid`, keeping dtypes."""
-    return where(valid, tree, jax.tree.map(jnp.zeros_like, tree))
+    return where(valid, tree, jax.tree.map(lambda x: namespace(valid, x).zeros_like(x), tree))

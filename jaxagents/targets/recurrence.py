@@ -8,7 +8,8 @@ The cut is a select, not a zero decay, so a NaN stays within its run.
 
 import math
 from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,10 @@ class Link(NamedTuple):
 
     def __call__(self, later: jax.Array) -> jax.Array:
         return self.term + self.decay * jnp.where(self.goes_on, later, 0)
+
+    def map(self, move: Callable[[jax.Array], Any]) -> "Link":
+        """Rearranges the rows; a scalar decay stays as it is."""
+        return Link(*(move(x) if x.ndim else x for x in self))
 
     def after(self, later: "Link") -> "Link":
         """The one link that does `later`, then this."""

@@ -10,6 +10,7 @@ Every target takes plain arrays of one shape `[T, ...]`, and these arguments:
 - `method`: `"sequential"` for CPUs, `"parallel"` for accelerators, or `"auto"`.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,3 +53,67 @@ def _discounted(
     if next_values is not None:
         rewards = rewards + discount * jnp.where(rows.goes_on, 0, next_values)
     return rows.accumulate(rewards, discount)
+
+
+def lambda_returns(
+    rewards: Any,
+    *,
+    next_values: Any,
+    lambda_: Any,
+    discount: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any = None,
+    stop_gradient: bool = True,
+    method: Method = "auto",
+) -> jax.Array:
+    """The lambda-return (Sutton and Barto, 2018, chapter 12), `[T, ...]`.
+
+    `G[t] = r[t] + discount * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])`, and
+    `r[t] + discount * next_values[t]` at the last row of an interrupted run.
+    """
+    numbers = dict(rewards=rewards, next_values=next_values, lambda_=lambda_, discount=discount)
+    return evaluate(_lambda, (terminated, truncated, valid), stop_gradient, method, **numbers)
+
+
+def _lambda(
+    rows: Rows, rewards: jax.Array, next_values: jax.Array, lambda_: jax.Array, discount: jax.Array
+) -> jax.Array:
+    estimate = jnp.where(rows.goes_on, 1 - lambda_, 1) * next_values
+    return rows.accumulate(rewards + discount * estimate, discount * lambda_)
+
+
+def n_step_returns(
+    rewards: Any,
+    *,
+    next_values: Any,
+    n: int,
+    discount: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any = None,
+    stop_gradient: bool = True,
+    method: Method = "auto",
+) -> jax.Array:
+    """`G[t] = r[t] + ... + discount**(k - 1) * r[t + k - 1] + discount**k * next_values[t + k - 1]`.
+
+    `k` is the static `n`, or less where the run ends first. Either `method` takes `log2(n)` passes.
+    """
+    numbers = dict(rewards=rewards, next_values=next_values, discount=discount)
+    flags, static = (terminated, truncated, valid), (static_int(n, "n", 1),)
+    return evaluate(_n_step, flags, stop_gradient, method, static, **numbers)
+
+
+def _n_step(
+    rows: Rows, n: int, rewards: jax.Array, next_values: jax.Array, discount: jax.Array
+) -> jax.Array:
+    returns = rewards + discount * next_values
+    # `link` lengthens every window by `span` rows, and doubles for each bit of n - 1.
+    link, span = rows.link(jnp.where(rows.goes_on, rewards, returns), discount), 1
+    more = min(n, len(rewards)) - 1
+    while span <= more:
+        ahead = partial(following, by=span)
+        if more & span:
+            returns = link(ahead(returns))
+        link, span = link.after(link.map(ahead)), 2 * span
+    return returns

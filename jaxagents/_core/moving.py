@@ -1,0 +1,38 @@
+"""Moving the rows of a pytree to another layout, and back.
+
+`source` numbers rows as if their leading `shape` were flattened. It may hold anything where the
+new layout is not `valid`.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.errors import PyTree
+from jaxagents._core.masking import mask
+
+
+def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
+    """From `[*shape, ...]` to `[*source.shape, ...]`, with zeros where not `valid`."""
+
+    def take(x: jax.Array) -> jax.Array:
+        rows = jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :]))
+        if not len(rows):
+            return jnp.zeros_like(rows, shape=source.shape + rows.shape[1:])
+        return rows.at[source].get(mode="clip", wrap_negative_indices=False)
+
+    return mask(valid, jax.tree.map(take, tree))
+
+
+def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
+    """The reverse of `take_rows`. Rows that were not taken come back zero."""
+    size = math.prod(shape)
+    target = jnp.where(valid, source, size)
+
+    def put(x: jax.Array) -> jax.Array:
+        inner = x.shape[source.ndim :]
+        rows = jnp.zeros_like(x, shape=(size, *inner)).at[target].set(x, mode="drop")
+        return rows.reshape(shape + inner)
+
+    return jax.tree.map(put, tree)

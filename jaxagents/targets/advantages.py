@@ -1,0 +1,140 @@
+"""Targets built from temporal differences: GAE, V-trace and Retrace.
+
+They share the arguments described in `returns`. `ratios[t]` is the target policy's probability of
+row `t`'s action over the behaviour policy's.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.methods import Method
+from jaxagents.targets.rows import Rows, evaluate
+
+
+def gae(
+    rewards: Any,
+    *,
+    values: Any,
+    next_values: Any,
+    lambda_: Any,
+    discount: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any = None,
+    stop_gradient: bool = True,
+    method: Method = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """Generalised advantage estimation (Schulman et al., 2016): `(advantages, targets)`.
+
+    `A[t] = r[t] + discount * next_values[t] - values[t] + discount * lambda_ * A[t + 1]`, within
+    each run, and `targets = A + values`. A truncated row bootstraps; a terminated one does not.
+
+    >>> advantages, targets = gae(
+    ...     [1, 2, 3, 4], values=[2, 4, 20, 6], next_values=[4, 8, 6, 0], discount=0.5,
+    ...     lambda_=0.5, terminated=[0, 0, 0, 1], truncated=[0, 1, 0, 0])
+    >>> advantages.tolist()
+    [1.5, 2.0, -14.5, -2.0]
+    """
+    numbers = dict(rewards=rewards, values=values, next_values=next_values)
+    numbers |= dict(lambda_=lambda_, discount=discount)
+    return evaluate(_gae, (terminated, truncated, valid), stop_gradient, method, **numbers)
+
+
+def _gae(
+    rows: Rows,
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    lambda_: jax.Array,
+    discount: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    advantages = rows.accumulate(rewards + discount * next_values - values, discount * lambda_)
+    return advantages, advantages + values
+
+
+def vtrace(
+    rewards: Any,
+    *,
+    values: Any,
+    next_values: Any,
+    ratios: Any,
+    lambda_: Any = 1.0,
+    clip_rho: Any = 1.0,
+    clip_pg_rho: Any = 1.0,
+    discount: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any = None,
+    stop_gradient: bool = True,
+    method: Method = "auto",
+) -> tuple[jax.Array, jax.Array]:
+    """V-trace (Espeholt et al., 2018): `(advantages, targets)`, with rlax's policy advantages.
+
+    With `d[t] = r[t] + discount * next_values[t] - values[t]`, within each run:
+
+        E[t] = min(clip_rho, ratios[t]) * d[t] + discount * lambda_ * min(1, ratios[t]) * E[t + 1]
+        advantages[t] = min(clip_pg_rho, ratios[t]) * (d[t] + discount * lambda_ * E[t + 1])
+        targets = E + values
+    """
+    numbers = dict(rewards=rewards, values=values, next_values=next_values, ratios=ratios)
+    numbers |= dict(lambda_=lambda_, discount=discount, clip_rho=clip_rho, clip_pg_rho=clip_pg_rho)
+    return evaluate(_vtrace, (terminated, truncated, valid), stop_gradient, method, **numbers)
+
+
+def _vtrace(
+    rows: Rows,
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    ratios: jax.Array,
+    lambda_: jax.Array,
+    discount: jax.Array,
+    clip_rho: jax.Array,
+    clip_pg_rho: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    difference, decay = rewards + discount * next_values - values, discount * lambda_
+    errors = rows.accumulate(
+        jnp.minimum(clip_rho, ratios) * difference, decay * jnp.minimum(1, ratios)
+    )
+    advantages = jnp.minimum(clip_pg_rho, ratios) * (difference + decay * rows.next(errors))
+    return advantages, errors + values
+
+
+def retrace(
+    rewards: Any,
+    *,
+    q_values: Any,
+    next_values: Any,
+    ratios: Any,
+    lambda_: Any = 1.0,
+    discount: Any,
+    terminated: Any,
+    truncated: Any,
+    valid: Any = None,
+    stop_gradient: bool = True,
+    method: Method = "auto",
+) -> jax.Array:
+    """Retrace (Munos et al., 2016): targets for `q_values`, the values of the actions taken.
+
+    `G[t] = r[t] + discount * (next_values[t] + c * (G[t + 1] - q_values[t + 1]))` within each run,
+    where `c = lambda_ * min(1, ratios[t + 1])`. `next_values` is the successor's expected Q under
+    the target policy.
+    """
+    numbers = dict(rewards=rewards, q_values=q_values, next_values=next_values, ratios=ratios)
+    numbers |= dict(lambda_=lambda_, discount=discount)
+    return evaluate(_retrace, (terminated, truncated, valid), stop_gradient, method, **numbers)
+
+
+def _retrace(
+    rows: Rows,
+    rewards: jax.Array,
+    q_values: jax.Array,
+    next_values: jax.Array,
+    ratios: jax.Array,
+    lambda_: jax.Array,
+    discount: jax.Array,
+) -> jax.Array:
+    decay = discount * lambda_ * jnp.minimum(1, rows.next(ratios))
+    return rows.accumulate(rewards + discount * next_values - decay * rows.next(q_values), decay)
