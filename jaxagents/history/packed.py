@@ -13,7 +13,7 @@ from flax import struct
 
 from jaxagents._core.arrays import as_arrays, check_leading
 from jaxagents._core.errors import PyTree, is_traced, mistake, require_concrete
-from jaxagents._core.masking import mask
+from jaxagents._core.moving import put_rows, take_rows
 
 FEATURES = ("batch_sizes", "observation_features", "actions", "rewards", "returns")
 
@@ -129,26 +129,14 @@ class PackedHistoryFeatures:
         self._require_one("pack")
         tree = as_arrays(tree, "tree")
         check_leading(tree, "tree", self._shape, "the packed steps")
-
-        def gather(x: jax.Array) -> jax.Array:
-            rows = jnp.reshape(x, (math.prod(self._shape), *x.shape[len(self._shape) :]))
-            return rows.at[self._source].get(mode="clip", wrap_negative_indices=False)
-
-        return mask(self.valid, jax.tree.map(gather, tree))
+        return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: PyTree) -> PyTree:
         """The reverse of `pack`. Invalid rows come back zero."""
         self._require_one("unpack")
         tree = as_arrays(tree, "tree")
         check_leading(tree, "tree", self._source.shape, "the packed rows")
-        size = math.prod(self._shape)
-        target = jnp.where(self.valid, self._source, size)
-
-        def scatter(x: jax.Array) -> jax.Array:
-            rows = jnp.zeros_like(x, shape=(size, *x.shape[1:])).at[target].set(x, mode="drop")
-            return rows.reshape(self._shape + x.shape[1:])
-
-        return jax.tree.map(scatter, tree)
+        return put_rows(tree, self._shape, self._source, self.valid)
 
     def trim(self) -> PackedHistoryFeatures:
         """The same history with its real rows alone, and no trailing batch sizes. Host only."""

@@ -1,7 +1,6 @@
 """`pack_history`: from steps to packed features, in one jitted call."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -94,11 +93,8 @@ def _pack(
         fix = "Use jax.vmap for several, or pack ja.discounted_returns for one a step."
         raise ValueError(mistake("discount_factor", "a scalar", f"shape {discount.shape}", fix))
     shape = steps.reward.shape
-    grid = (shape[0], math.prod(shape[1:]))
-    goes_on = jnp.asarray(continues(fields_of(steps)))
-    source, sizes, num_steps = packed_order(
-        steps.valid.reshape(grid), goes_on.reshape(grid), method
-    )
+    goes_on = continues(fields_of(steps))
+    source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
     layout = PackedHistoryFeatures(None, num_steps, source, sizes.astype(int), {}, features, shape)
 
     values = {}

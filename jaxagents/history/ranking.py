@@ -11,6 +11,7 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from jaxagents._core import runs
+from jaxagents._core.arrays import Array
 from jaxagents._core.methods import Method, dispatch
 
 _CHUNK = 16
@@ -22,11 +23,12 @@ class Order(NamedTuple):
     num_steps: jax.Array
 
 
-def packed_order(valid: jax.Array, goes_on: jax.Array, method: Method) -> Order:
-    """Orders the runs of `[T, B]` rows; ties go by lane, then by start."""
+def packed_order(valid: Array, goes_on: Array, method: Method) -> Order:
+    """Orders the runs of `[T]` or `[T, B]` rows; ties go by lane, then by start."""
     if valid.size == 0:
         return Order(jnp.zeros(0, jnp.int32), jnp.zeros(len(valid), jnp.int32), jnp.int32(0))
-    return dispatch(method, _by_counting, _by_sorting, valid, goes_on)
+    flags = (x.reshape(len(x), -1) for x in (valid, goes_on))
+    return dispatch(method, _by_counting, _by_sorting, *flags)
 
 
 def _by_sorting(valid: jax.Array, goes_on: jax.Array) -> Order:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import FrozenInstanceError
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jaxagents._core.masking import mask
 from jaxagents.history.episodes import concatenate
 from jaxagents.history.fields import FIELDS, Fields, checked, continues, is_first_of, sealed
 from jaxagents.history.logs import from_columns
+
+S = TypeVar("S", bound="Steps")
 
 
 class Steps:
@@ -139,7 +142,7 @@ class Steps:
 
     def replace(self, **fields: Any) -> Steps:
         """A changed copy, checked like a new one."""
-        return type(self)(**(fields_of(self) | fields))
+        return Steps(**(fields_of(self) | fields))
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
@@ -147,7 +150,7 @@ class Steps:
         if self.reward.ndim == 2:
             size = self.reward.size
             fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
-        return type(self)(**fields)
+        return Steps(**fields)
 
     def with_successors(self) -> Steps:
         """Fills a missing `next_observation` from the next row.
@@ -158,7 +161,7 @@ class Steps:
             return self
         steps = checked_steps(self)
         successors = jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), steps.observation)
-        return steps.replace(
+        return self.replace(
             next_observation=mask(continues(fields_of(steps)), successors),
             valid=steps.valid & ~steps.interrupted,
             is_first=steps.is_first,
@@ -177,7 +180,7 @@ class Steps:
 
 def fields_of(steps: Steps) -> Fields:
     """The fields as stored, so `is_first` is None unless it was given."""
-    return dict(vars(steps))
+    return {name: vars(steps)[name] for name in FIELDS}
 
 
 def checked_steps(steps: Any) -> Steps:
@@ -188,6 +191,16 @@ def checked_steps(steps: Any) -> Steps:
     return Steps(**_timed(steps))
 
 
+def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
+    """Checked `[T, B]` steps, where `[T]` is one lane; `B` must be `num_lanes` if that is given."""
+    steps = checked_steps(steps)
+    shape = steps.reward.shape
+    if num_lanes not in (None, math.prod(shape[1:])):
+        fix = "Keep the lanes as they were at init, and give a single row a time axis of 1."
+        raise ValueError(mistake("steps", f"[T, {num_lanes}] rows", f"shape {shape}", fix))
+    return steps if len(shape) == 2 else jax.tree.map(lambda x: x[:, None], steps)
+
+
 def _timed(steps: Steps) -> Fields:
     if np.ndim(steps.reward) not in (1, 2):
         fix = "Stack single rows along time, and use jax.vmap for further axes."
@@ -195,21 +208,38 @@ def _timed(steps: Steps) -> Fields:
     return fields_of(steps)
 
 
-def _unflatten(_: None, children: Iterable[Any]) -> Steps:
-    steps = object.__new__(Steps)
-    vars(steps).update(zip(FIELDS, children, strict=True))
+def unchecked(cls: type[S], attributes: Fields) -> S:
+    """Builds steps from anything, as unflattening must."""
+    steps = object.__new__(cls)
+    vars(steps).update(attributes)
     return steps
 
 
-_KEYS = [jax.tree_util.GetAttrKey(name) for name in FIELDS]
-jax.tree_util.register_pytree_with_keys(
-    Steps,
-    lambda steps: ([(key, vars(steps)[key.name]) for key in _KEYS], None),
-    _unflatten,
-    lambda steps: ([vars(steps)[name] for name in FIELDS], None),
-)
-serialization.register_serialization_state(
-    Steps,
-    lambda steps: serialization.to_state_dict(fields_of(steps)),
-    lambda steps, state: Steps(**serialization.from_state_dict(fields_of(steps), state)),
-)
+def register(cls: type[Steps], leaves: tuple[str, ...], static: tuple[str, ...] = ()) -> None:
+    """Makes `cls` a pytree, which Flax can also serialise."""
+    keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+
+    def flatten(steps: Steps) -> tuple[list[Any], tuple[Any, ...]]:
+        held = vars(steps)
+        return [held[name] for name in leaves], tuple(held[name] for name in static)
+
+    def flatten_with_keys(steps: Steps) -> tuple[list[Any], tuple[Any, ...]]:
+        children, aux = flatten(steps)
+        return list(zip(keys, children, strict=True)), aux
+
+    def unflatten(aux: Any, children: Iterable[Any]) -> Steps:
+        return unchecked(cls, dict(zip(static + leaves, (*aux, *children), strict=True)))
+
+    def named(steps: Steps) -> Fields:
+        return {name: vars(steps)[name] for name in leaves}
+
+    def restore(steps: Steps, state: Fields) -> Steps:
+        return unchecked(cls, vars(steps) | serialization.from_state_dict(named(steps), state))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    serialization.register_serialization_state(
+        cls, lambda steps: serialization.to_state_dict(named(steps)), restore
+    )
+
+
+register(Steps, FIELDS)

@@ -1,0 +1,129 @@
+"""Laying whole runs end to end in few, full lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxagents._core.arrays import as_arrays, check_leading, check_shape
+from jaxagents._core.errors import PyTree, fail_if, mistake, require_concrete, static_int
+from jaxagents._core.moving import put_rows, take_rows
+from jaxagents._core.runs import following
+from jaxagents.history.fields import FIELDS, TREES, continues, sealed
+from jaxagents.history.ranking import Order, packed_order
+from jaxagents.history.steps import Steps, checked_steps, fields_of, register, unchecked
+
+
+class Lanes(Steps):
+    """`Steps` from `to_lanes`, which remember where each row came from."""
+
+    _source: jax.Array
+    _shape: tuple[int, ...]
+
+    @property
+    def segment_ids(self) -> jax.Array:
+        """Numbers each lane's runs from 1, with 0 for padding. Attend where the ids are equal."""
+        return jnp.where(self.valid, jnp.cumsum(self.valid & (self.position == 0), 0), 0)
+
+    def unpack(self, tree: PyTree) -> PyTree:
+        """Moves a `[length, num_lanes, ...]` pytree back to the original layout, zero elsewhere."""
+        tree = as_arrays(tree, "tree")
+        check_leading(tree, "tree", self._source.shape, "the lanes")
+        return put_rows(tree, self._shape, self._source, self.valid)
+
+    def replace(self, **fields: Any) -> Lanes:
+        steps = super().replace(**fields)
+        check_shape(steps.reward, "reward", self._source.shape, "the lanes")
+        return unchecked(Lanes, vars(self) | fields_of(steps))
+
+
+register(Lanes, (*FIELDS, "_source"), static=("_shape",))
+
+
+def to_lanes(
+    steps: Steps, *, length: int, num_lanes: int | None = None, check: bool = True
+) -> Lanes:
+    """Lays whole runs end to end as `[length, num_lanes]` steps, padded with invalid rows.
+
+    The longest run goes first, each into the first lane with room. Interrupted ends are marked
+    truncated. `is_first` stays the true start of an episode, so where runs may start in
+    mid-episode, reset a cell on `lanes.position == 0`.
+
+    Args:
+        num_lanes: By default as many as it takes, which is host only.
+        check: A run that doesn't fit is an error, which costs compiled code a host callback.
+            With False, such runs are left out whole.
+
+    >>> steps = Steps.from_flat(None, None, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
+    >>> to_lanes(steps, length=3).reward.T.tolist()
+    [[2, 3, 4], [5, 6, 1]]
+    """
+    steps, length = checked_steps(steps), static_int(length, "length", 1)
+    order = _order(steps.replace(**dict.fromkeys(TREES)))
+    if num_lanes is None:
+        require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
+        # First fit leaves at most one lane half empty.
+        source, valid = _first_fit(order, length, 2 * steps.reward.size // length + 1)
+        source, valid = (x[:, : int(valid[0].sum())] for x in (source, valid))
+    else:
+        source, valid = _first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
+    if check and steps.reward.size:
+        facts = ((order.batch_sizes > 0).sum(), order.source[0], order.num_steps, valid.sum())
+        fail_if(facts[-1] < order.num_steps, partial(_describe, steps.reward.shape, length), *facts)
+    return _move(steps, source, valid)
+
+
+def _describe(shape: Sequence[int], length: int, *facts: Any) -> str:
+    longest, start, total, placed = map(int, facts)
+    fix = "or pass check=False to leave out the runs that don't fit."
+    if longest > length:
+        row, lane = divmod(start, math.prod(shape[1:]))
+        subject = f"the episode from row {row} of lane {lane}"
+        return mistake(subject, f"at most length={length} steps", longest, f"Raise length, {fix}")
+    return mistake("num_lanes", f"room for {total} steps", f"room for {placed}", f"Raise it, {fix}")
+
+
+@jax.jit
+def _order(steps: Steps) -> Order:
+    return packed_order(steps.valid, continues(fields_of(steps)), "auto")
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, jax.Array]:
+    """The source row of each row of the lanes, and which are used.
+
+    Runs of one length fill the lanes in turn, so the scan takes a step for each length, not run.
+    """
+    if order.source.size == 0:
+        return jnp.zeros((length, num_lanes), jnp.int32), jnp.zeros((length, num_lanes), bool)
+    reaching = jnp.pad(order.batch_sizes, (0, length))[: length + 1]
+    longer = following(reaching)[:length][::-1]
+    sizes, counts = jnp.arange(length, 0, -1, dtype=jnp.int32), reaching[:length][::-1] - longer
+
+    def place(used: jax.Array, group: Any) -> tuple[jax.Array, Any]:
+        size, count, rank = group
+        room = (length - used) // size
+        earlier = lax.cumsum(room) - room
+        taken = jnp.clip(count - earlier, 0, room)
+        return used + taken * size, (jnp.where(taken > 0, used, length), rank + earlier)
+
+    empty = jnp.zeros_like(order.source, shape=num_lanes)
+    used, (offsets, ranks) = lax.scan(place, empty, (sizes, counts, longer))
+    time, lane = jnp.indices((length, num_lanes), jnp.int32)
+    group = lax.cummax(jnp.zeros_like(offsets).at[offsets, lane].set(time, mode="drop"))
+    run, position = jnp.divmod(time - offsets[group, lane], length - group)
+    stride = order.source.size // len(order.batch_sizes)
+    return order.source[ranks[group, lane] + run] + position * stride, time < used[None]
+
+
+@jax.jit
+def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
+    shape = steps.reward.shape
+    fields = take_rows(sealed(fields_of(steps)), shape, source, valid)
+    return unchecked(Lanes, fields | {"_source": source, "_shape": shape})

@@ -1,0 +1,69 @@
+"""Whole episodes' returns and lengths, across the rollouts that cut them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxagents._core.errors import static_int
+from jaxagents._core.masking import mask, where
+from jaxagents.history.steps import Steps, fields_of, in_lanes
+
+
+class Episodes(NamedTuple):
+    """Shaped like the steps: real where `valid`, at each episode's last row, and zero elsewhere."""
+
+    returns: jax.Array
+    lengths: jax.Array
+    valid: jax.Array
+
+
+@struct.dataclass
+class EpisodeTracker:
+    """Carries each lane's unfinished episode from one rollout to the next.
+
+    An episode is reported at its terminated or truncated row, and only if it was seen from its
+    start. One that `is_first` cuts off is dropped.
+
+    >>> tracker = EpisodeTracker.init(1)
+    >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
+    >>> tracker, episodes = tracker.update(Steps(None, None, [3], [True]))
+    >>> episodes.returns.tolist(), episodes.lengths.tolist()
+    ([6.0], [3])
+    """
+
+    _returns: jax.Array
+    _lengths: jax.Array
+    _seen_start: jax.Array
+
+    @classmethod
+    def init(cls, num_lanes: int) -> EpisodeTracker:
+        lanes = static_int(num_lanes, "num_lanes")
+        return cls(jnp.zeros(lanes, float), jnp.zeros(lanes, jnp.int32), jnp.zeros(lanes, bool))
+
+    def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
+        """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
+        rows = in_lanes(steps, len(self._lengths))
+        ends = rows.valid & (rows.terminated | rows.truncated)
+        tracker, episodes = _track(
+            self, (rows.reward, rows.valid, ends, fields_of(rows)["is_first"])
+        )
+        return tracker, jax.tree.map(lambda x: x.reshape(steps.reward.shape), episodes)
+
+
+@jax.jit
+def _track(tracker: EpisodeTracker, rows: Any) -> tuple[EpisodeTracker, Episodes]:
+    def step(before: EpisodeTracker, row: Any) -> tuple[EpisodeTracker, Episodes]:
+        reward, valid, end, first = row
+        first = before._lengths == 0 if first is None else first
+        returns, lengths = mask(~first, (before._returns, before._lengths))
+        returns += reward.astype(returns.dtype)
+        now = where(valid, EpisodeTracker(returns, lengths + 1, first | before._seen_start), before)
+        report = mask(end & now._seen_start, Episodes(now._returns, now._lengths, end))
+        returns, lengths = mask(~end, (now._returns, now._lengths))
+        return EpisodeTracker(returns, lengths, now._seen_start | end), report
+
+    return jax.lax.scan(step, tracker, rows)

@@ -1,0 +1,91 @@
+"""Windows of consecutive steps that never leave their run."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxagents._core.arrays import Array, as_fraction
+from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.moving import take_rows
+from jaxagents.history.fields import FLAGS, Fields, continues
+from jaxagents.history.steps import Steps, fields_of, in_lanes
+from jaxagents.targets import discounted_returns
+
+
+def sample_windows(
+    key: jax.Array, steps: Steps, *, num_windows: int, length: int, before: int = 0
+) -> Steps:
+    """Draws `[before + length, num_windows]` steps; row `before` is a uniformly drawn valid step.
+
+    A window is padded, with `valid=False` and zeros, where its run ends first or starts later.
+    `before` is for frame stacks and burn-in. Windows keep their source's flags.
+    """
+    return _sample(key, in_lanes(steps), *window_sizes(num_windows, length, before))
+
+
+def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, int]:
+    return (
+        static_int(num_windows, "num_windows"),
+        static_int(length, "length", 1),
+        static_int(before, "before"),
+    )
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
+    shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
+    seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
+    draws = jax.random.randint(key, (1, num_windows), 0, seen[-1:].sum(), jnp.int32)
+    offsets = jnp.arange(-before, length)[:, None]
+    source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
+    exists = (source >= 0) & (source < seen.size)
+    flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)
+    return Steps(**take_rows(fields, shape, source, same_run(flags, before)))
+
+
+def same_run(flags: Fields, row: int) -> Array:
+    """Which rows of `[T, ...]` flags are in the same run as `row`."""
+    breaks, time = ~continues(flags), lax.broadcasted_iota(jnp.int32, flags["valid"].shape, 0)
+    first = jnp.where(breaks & (time < row), time + 1, 0).max(0, keepdims=True)
+    last = jnp.where(breaks & (time >= row), time, len(time)).min(0, keepdims=True)
+    return flags["valid"][row : row + 1] & (first <= time) & (time <= last)
+
+
+def n_step_transition(
+    windows: Steps, discount: Any, *, before: int = 0
+) -> tuple[jax.Array, jax.Array, PyTree]:
+    """Folds each window into one `(reward, discount, next_observation)`.
+
+    The target of a window's first step is `reward + discount * value(next_observation)`. The
+    discount is `discount ** k` for `k` valid rows, or zero if the last one terminated. A window
+    whose first step is invalid gives zeros.
+
+    Args:
+        windows: `[n, num_windows]` steps that have `next_observation`.
+        discount: A scalar in [0, 1].
+        before: How many earlier rows to skip, as given when they were sampled.
+    """
+    rows, discount = in_lanes(windows), as_fraction(discount, "discount")
+    if rows.next_observation is None:
+        fix = "Draw one more row, and call windows.with_successors()."
+        raise ValueError(mistake("windows", "a next_observation", None, fix))
+    if jnp.ndim(discount):
+        raise ValueError(mistake("discount", "a scalar", f"shape {discount.shape}"))
+    if static_int(before, "before") >= len(rows.reward):
+        raise ValueError(mistake("before", f"less than the {len(rows.reward)} rows", before))
+    folded = _fold(jax.tree.map(lambda x: x[before:], rows), discount)
+    return folded if windows.reward.ndim == 2 else jax.tree.map(lambda x: x[0], folded)
+
+
+@jax.jit
+def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
+    shape, valid = rows.reward.shape, same_run(fields_of(rows), 0)
+    ends = {"terminated": rows.terminated, "truncated": None, "valid": valid}
+    reward = discounted_returns(rows.reward, discount=discount, **ends, stop_gradient=False)[0]
+    count = valid.sum(0)
+    last = (count - 1) * shape[1] + jnp.arange(shape[1])
+    alive, successor = take_rows((~rows.terminated, rows.next_observation), shape, last, count > 0)
+    return reward, jnp.where(alive, discount.astype(reward.dtype) ** count, 0), successor
