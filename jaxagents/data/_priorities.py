@@ -32,7 +32,9 @@ class Priorities:
     def total(self) -> jax.Array:
         return self.levels[-1].sum()
 
-    def set(self, slots: jax.Array, priorities: jax.Array, keep: jax.Array, exponent: float) -> Priorities:
+    def set(
+        self, slots: jax.Array, priorities: jax.Array, keep: jax.Array, exponent: float
+    ) -> Priorities:
         """Sets the `slots` marked `keep`. Among duplicates the largest priority wins."""
         size = len(self.levels[0])
         priorities = jnp.where(keep, priorities, 0)
@@ -41,7 +43,9 @@ class Priorities:
         weights = jnp.clip(priorities**exponent, float(limits.tiny), float(limits.max) / (2 * size))
         weights = jnp.where(priorities > 0, weights, 0)
         targets = jnp.where(keep, slots, size)
-        levels = [self.levels[0].at[targets].set(0, mode="drop").at[targets].max(weights, mode="drop")]
+        levels = [
+            self.levels[0].at[targets].set(0, mode="drop").at[targets].max(weights, mode="drop")
+        ]
         for level in self.levels[1:]:
             slots = slots // _FANOUT
             levels.append(level.at[slots].set(_children(levels[-1], slots).sum(1)))

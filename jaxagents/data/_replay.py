@@ -177,7 +177,10 @@ def _add(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> ReplayState:
     def write(ring: jax.Array, x: jax.Array) -> jax.Array:
         return ring.at[:, at].set(x.swapaxes(0, 1), unique_indices=True, mode="promise_in_bounds")
 
-    slots, valid = (at[:, None] + rows * jnp.arange(lanes, dtype=jnp.int32)[None]).ravel(), valid.ravel()
+    slots, valid = (
+        (at[:, None] + rows * jnp.arange(lanes, dtype=jnp.int32)[None]).ravel(),
+        valid.ravel(),
+    )
     size = len(state.queue)
     places = (state.queue_end + jnp.cumsum(valid, dtype=jnp.int32) - valid) % size
     priorities = state.priorities
@@ -205,7 +208,9 @@ def _sample(
     rows = buffer._shape[1]
     if state.priorities is None:
         begin, held = _queued(state)
-        slots = state.queue[(begin + jax.random.randint(key, (count,), 0, held, jnp.int32)) % len(state.queue)]
+        slots = state.queue[
+            (begin + jax.random.randint(key, (count,), 0, held, jnp.int32)) % len(state.queue)
+        ]
         probabilities = jnp.full(count, jnp.where(held > 0, 1 / held, 0), jnp.float32)
     else:
         slots, probabilities = state.priorities.draw(key, count)

@@ -1,5 +1,13 @@
 """Fitting batches of steps to networks."""
 
+from jaxagents.networks.recurrent import unroll, unroll_packed, unroll_successors
 from jaxagents.networks.utils import BatchSquash, flatten_batch, unflatten_batch
 
-__all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
+__all__ = [
+    "BatchSquash",
+    "flatten_batch",
+    "unflatten_batch",
+    "unroll",
+    "unroll_packed",
+    "unroll_successors",
+]

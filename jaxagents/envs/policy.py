@@ -1,0 +1,84 @@
+"""The policy's side of collection, which every collector shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxagents import specs
+from jaxagents._core.arrays import as_arrays, check_leading
+from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.masking import mask
+from jaxagents.specs.nests import beside
+
+
+@struct.dataclass
+class TimeStep:
+    """What a policy sees, for all lanes at once.
+
+    Attributes:
+        observation: What to act on.
+        is_first: An episode starts here, so reset any memory.
+        valid: False on auto-reset filler, where the action is ignored.
+        previous_action, previous_reward, info: From the step before; zero where `is_first`.
+    """
+
+    observation: PyTree
+    is_first: jax.Array
+    valid: jax.Array
+    previous_action: PyTree
+    previous_reward: jax.Array
+    info: PyTree
+
+
+Policy = Callable[[PyTree, TimeStep, jax.Array], tuple[PyTree, PyTree, PyTree]]
+
+
+def first_timestep(observation: PyTree, action_spec: PyTree, info: PyTree, lanes: int) -> TimeStep:
+    """The start of every lane; `info` gives the shapes and dtypes alone."""
+    action = specs.zero_spec_nest(action_spec, (lanes,))
+    info = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info)
+    flags = [jnp.ones(lanes, bool) for _ in range(2)]  # Separate, so that a state can be donated.
+    return TimeStep(observation, *flags, action, jnp.zeros(lanes, float), info)  # type: ignore[call-arg]
+
+
+def next_timestep(observation: PyTree, is_first: Any, valid: Any, row: dict[str, Any]) -> TimeStep:
+    before = mask(~is_first, (row["action"], row["reward"], row["info"]))
+    return TimeStep(observation, is_first, valid, *before)
+
+
+def act(
+    policy: Policy, policy_state: PyTree, timestep: TimeStep, key: jax.Array, action_spec: PyTree
+) -> tuple[PyTree, PyTree, PyTree]:
+    """Calls the policy, and checks what it gives."""
+    result = policy(policy_state, timestep, key)
+    if not isinstance(result, tuple) or len(result) != 3:
+        found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        fix = "Return None for a state or extras that it doesn't have."
+        raise TypeError(mistake("policy", "(policy_state, action, extras)", found, fix))
+    policy_state, action, extras = result
+    extras = as_arrays(extras, "extras")
+    check_leading(extras, "extras", timestep.valid.shape, "the lanes")
+    leaves = [
+        _action_leaf(path, spec, leaf, len(timestep.valid))
+        for path, spec, leaf in beside(action_spec, as_arrays(action, "action"), "action")
+    ]
+    return (
+        policy_state,
+        jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves),
+        extras,
+    )
+
+
+def _action_leaf(path: str, spec: Any, leaf: Any, lanes: int) -> jax.Array:
+    shape, dtype = (lanes, *spec.shape), np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype))
+    # Under x64, JAX's defaults are 64 bits wide whatever the environment asks for.
+    only_width = leaf.dtype.kind == dtype.kind and min(leaf.dtype.itemsize, dtype.itemsize) >= 4
+    if leaf.shape != shape or not (leaf.dtype == dtype or only_width):
+        expected, found = f"{dtype}{list(shape)}", f"{leaf.dtype}{list(leaf.shape)}"
+        fix = "Give one action a lane, as collector.action_spec describes it."
+        raise ValueError(mistake(path, expected, found, fix))
+    return jnp.asarray(leaf, dtype)

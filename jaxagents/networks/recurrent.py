@@ -1,0 +1,175 @@
+"""Running a recurrent cell along time, across resets and padding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.arrays import as_arrays, as_flags, check_leading, check_like, check_shape
+from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.masking import mask, where
+from jaxagents.history import PackedHistoryFeatures, Steps, to_lanes
+from jaxagents.history.fields import as_columns
+from jaxagents.history.steps import in_lanes
+
+Cell = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+
+
+def unroll(
+    cell: Cell,
+    carry: PyTree,
+    inputs: PyTree,
+    *,
+    is_first: Any = None,
+    initial_carry: PyTree = None,
+    valid: Any = None,
+) -> tuple[PyTree, PyTree]:
+    """Scans `cell(carry, x) -> (carry, y)` over the rows of `inputs`: `(carry, outputs)`.
+
+    Args:
+        cell: A function, or a bound Linen or an NNX cell that changes no state of its own. It sees
+            one row: all lanes at once.
+        carry: The carry before row 0, `[B, ...]`.
+        inputs: `[T, B, ...]`, or `[T, ...]` with `[T]` flags.
+        is_first: `[T, B]`. Swaps in `initial_carry` before that row.
+        initial_carry: Shaped like `carry`, or like one lane of it.
+        valid: `[T, B]`. An invalid row leaves the carry alone and outputs zero.
+
+    >>> total = lambda carry, x: (carry + x, carry + x)
+    >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
+    [1, 3, 3, 7]
+    """
+    return _scan(cell, carry, {"inputs": inputs}, is_first, initial_carry, valid)
+
+
+def unroll_successors(
+    cell: Cell,
+    carry: PyTree,
+    inputs: PyTree,
+    next_inputs: PyTree,
+    *,
+    is_first: Any = None,
+    initial_carry: PyTree = None,
+    valid: Any = None,
+) -> tuple[PyTree, PyTree, PyTree]:
+    """As `unroll`, but `(carry, outputs, next_outputs)`.
+
+    `next_outputs[t]` is the cell's output on `next_inputs[t]`, from the carry after row `t`: what
+    a recurrent critic bootstraps from.
+    """
+
+    def both(carry: PyTree, row: PyTree, next_row: PyTree) -> tuple[PyTree, PyTree]:
+        carry, output = cell(carry, row)
+        return carry, (output, cell(carry, next_row)[1])
+
+    rows = {"inputs": inputs, "next_inputs": next_inputs}
+    carry, (outputs, next_outputs) = _scan(both, carry, rows, is_first, initial_carry, valid)
+    return carry, outputs, next_outputs
+
+
+def unroll_packed(
+    cell: Cell,
+    initial_carry: PyTree,
+    history: PackedHistoryFeatures,
+    inputs: PyTree = None,
+    *,
+    length: int | None = None,
+    num_lanes: int | None = None,
+    check: bool = True,
+) -> PyTree:
+    """Runs `cell` over each episode of a packed history, and gives packed `[N, ...]` outputs.
+
+    Args:
+        initial_carry: One episode's carry, with no lane axis. The cell still sees a row of lanes.
+        inputs: Packed `[N, ...]`; by default `history.observation_features`.
+        length, num_lanes, check: If `length` is given, the episodes run in these `to_lanes`.
+            Otherwise they run in the lanes that they came from, and `[N]` steps are one lane.
+    """
+    inputs = history.observation_features if inputs is None else inputs
+    starts = jnp.arange(len(history.valid)) < history.num_episodes
+    inputs, valid, starts = history.unpack((inputs, history.valid, starts))
+    steps = Steps(inputs, None, valid, jnp.zeros_like(valid), valid=valid, is_first=starts)
+    if length is None and num_lanes is not None:
+        raise ValueError(mistake("length", "a lane's length, to go with num_lanes", None))
+    lanes = (
+        None if length is None else to_lanes(steps, length=length, num_lanes=num_lanes, check=check)
+    )
+    rows = in_lanes(steps) if lanes is None else lanes
+    carry = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (rows.valid.shape[1], *x.shape)),
+        as_arrays(initial_carry, "initial_carry"),
+    )
+    flags = {"is_first": rows.is_first, "valid": rows.valid}
+    _, outputs = unroll(cell, carry, rows.observation, initial_carry=carry, **flags)
+    if lanes is not None:
+        return history.pack(lanes.unpack(outputs))
+    return history.pack(jax.tree.map(lambda x: x.reshape(valid.shape + x.shape[2:]), outputs))
+
+
+def _scan(
+    cell: Callable[..., Any],
+    carry: PyTree,
+    inputs: dict[str, PyTree],
+    is_first: Any,
+    initial_carry: PyTree,
+    valid: Any,
+) -> tuple[PyTree, PyTree]:
+    if is_first is not None and initial_carry is None:
+        fix = "Pass the carry that an episode starts from."
+        raise ValueError(mistake("initial_carry", "a carry, to go with is_first", None, fix))
+    flags = {"is_first": is_first, "valid": valid}
+    flags = {name: as_flags(x, name) for name, x in flags.items() if x is not None}
+    inputs = {name: as_columns(tree, name, (-1,)) for name, tree in inputs.items()}
+    like, shape = _leading(flags, inputs["inputs"])
+    for name, x in flags.items():
+        check_shape(x, name, shape, like)
+    for name, tree in inputs.items():
+        check_leading(tree, name, shape, like)
+    carry = as_arrays(carry, "carry")
+    check_leading(carry, "carry", shape[1:], f"a row of {like}")
+    rows = tuple(inputs.values())
+
+    # One call outside the scan, which jit drops. A Linen cell makes its parameters in it.
+    blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
+    model, _ = cell(carry, *blank)
+    carry = _fit(carry, "carry", model)
+    if "is_first" in flags:
+        initial_carry = _fit(initial_carry, "initial_carry", carry, lanes=len(shape) - 1)
+    if "valid" in flags:
+        rows = mask(flags["valid"], rows)
+
+    def step(before: PyTree, row: Any) -> tuple[PyTree, PyTree]:
+        xs, is_first, valid = row
+        start = before if is_first is None else where(is_first, initial_carry, before)
+        after, output = cell(start, *xs)
+        return (after if valid is None else where(valid, after, before)), output
+
+    carry, outputs = jax.lax.scan(step, carry, (rows, flags.get("is_first"), flags.get("valid")))
+    if "valid" in flags:
+        check_leading(outputs, "outputs", shape, like)
+        outputs = mask(flags["valid"], outputs)
+    return carry, outputs
+
+
+def _leading(flags: dict[str, Any], inputs: PyTree) -> tuple[str, tuple[int, ...]]:
+    """The array that sets the leading shape, and that shape."""
+    shapes = [(name, x.shape) for name, x in flags.items()]
+    shapes += [(path, x.shape[:1]) for path, x in named_leaves(inputs, "inputs")]
+    if not shapes or not shapes[0][1]:
+        raise ValueError(mistake("inputs", "arrays that lead with time", "none"))
+    return shapes[0]
+
+
+def _fit(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTree:
+    """`carry` in the dtypes of `model`, and repeated if it lacks the `lanes` leading axes."""
+
+    def fit(x: Any, like: Any) -> jax.Array:
+        x = jnp.asarray(x, jnp.result_type(x, like))
+        return jnp.broadcast_to(x, like.shape) if x.shape == like.shape[lanes:] else x
+
+    carry, model = as_arrays(carry, name), as_arrays(model, "the cell's carry")
+    if jax.tree.structure(carry) == jax.tree.structure(model):
+        carry = jax.tree.map(fit, carry, model)
+    check_like(carry, name, model, "the cell's carry")
+    return carry

@@ -1,0 +1,113 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxagents as ja
+
+
+def random_policy(collector):
+    def policy(state, timestep, key):
+        return (
+            state,
+            ja.specs.sample_spec_nest(collector.action_spec, key, (collector.num_envs,)),
+            None,
+        )
+
+    return policy
+
+
+def assert_cartpole_physics(steps):
+    """Each successor follows from its observation, and is out of bounds just where it terminates."""
+    now, then = steps.observation[steps.valid], steps.next_observation[steps.valid]
+    np.testing.assert_allclose(then[:, ::2], now[:, ::2] + 0.02 * now[:, 1::2], atol=1e-6)
+    np.testing.assert_array_equal(abs(then[:, 2]) > np.radians(12), steps.terminated[steps.valid])
+    assert steps.terminated.any()
+    assert (steps.truncated & ~steps.terminated).any()
+
+
+def test_gymnax_cartpole_mapped_over_seeds_and_parameters(x64):
+    env, params = pytest.importorskip("gymnax").make("CartPole-v1")
+    collector = ja.envs.GymnaxCollector(env, 4)
+    policy = random_policy(collector)
+
+    def run(key, limit):
+        state = collector.init(key, params.replace(max_steps_in_episode=limit))
+        return collector.collect(state, policy, None, 100)[2]
+
+    steps = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0)), jnp.array([15, 20]))
+    assert_cartpole_physics(steps)
+    assert jax.vmap(lambda s: s.position.max())(steps).tolist() == [14, 19]
+
+
+def test_gymnax_wrappers_apply_and_new_parameters_compile_nothing():
+    env, params = pytest.importorskip("gymnax").make("Catch-bsuite")
+    from gymnax.wrappers.purerl import FlattenObservationWrapper
+
+    collector = ja.envs.GymnaxCollector(FlattenObservationWrapper(env), 2)
+    chex.clear_trace_counter()
+    policy, state = (
+        chex.assert_max_traces(random_policy(collector), 1),
+        collector.init(jax.random.key(0)),
+    )
+    state, _, steps = collector.collect(state, policy, None, 8)
+    chex.assert_shape([steps.observation, steps.next_observation], (8, 2, 50))
+    assert not steps.truncated.any()
+    ja.specs.validate(collector.observation_spec, steps.observation)
+    state = state.replace(env_params=params.replace(max_steps_in_episode=2))
+    assert collector.collect(state, policy, None, 8)[2].truncated.any()
+
+
+@pytest.mark.parametrize("mode", ["native", "NextStep", "SameStep", "Disabled"])
+def test_gymnasium_cartpole(mode, x64):
+    gymnasium = pytest.importorskip("gymnasium")
+    options = {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": mode}}
+    env = gymnasium.make_vec(
+        "CartPole-v1", 4, max_episode_steps=20, **({} if mode == "native" else options)
+    )
+    collector = ja.envs.GymnasiumCollector(env)
+    old = collector.init(jax.random.key(0))
+    assert_cartpole_physics(collector.collect(old, random_policy(collector), None, 100)[2])
+    with pytest.raises(ValueError, match="moved on"):
+        collector.collect(old, random_policy(collector), None, 1)
+    with pytest.raises(TypeError, match="host only"):
+        jax.jit(collector.init)(jax.random.key(0))
+
+
+def walk(key, x, action, speed):
+    return x + speed * action, x + speed * action, action, False, False, {}
+
+
+def walker(step=walk, **options):
+    spec = ja.specs.TensorSpec((), np.float32)
+    return ja.envs.Collector(lambda key, speed: (0, 0), step, 2, action_spec=spec, **options)
+
+
+def forward(size, timestep, key):
+    return size, jnp.full(2, size), None
+
+
+def test_a_time_limit_truncates_and_gradients_flow():
+    collector = walker(max_episode_steps=3)
+    state = collector.init(jax.random.key(0), 0.5)
+    steps = collector.collect(state, forward, 1.0, 5)[2]
+    assert steps.next_observation[:, 0].tolist() == [0.5, 1, 1.5, 0.5, 1]
+    assert steps.truncated[:, 0].tolist() == [0, 0, 1, 0, 0]
+    assert collector.observation_spec == ja.specs.TensorSpec((), np.float32)
+    assert (
+        jax.grad(lambda size: collector.collect(state, forward, size, 5)[2].next_observation.sum())(
+            1.0
+        )
+        == 9
+    )
+
+
+def test_a_wrong_environment_is_named():
+    key = jax.random.key(0)
+    with pytest.raises(TypeError, match=r"step.*truncated.*5 values"):
+        walker(lambda *args: walk(*args)[:5]).init(key, 1.0)
+    with pytest.raises(ValueError, match="environment's reward"):
+        walker(lambda key, x, a, p: (x, x, a[None], False, False, {})).init(key)
+    with pytest.raises(TypeError, match=r"init\(key, env_params\)"):
+        _ = walker().observation_spec
