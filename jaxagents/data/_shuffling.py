@@ -53,7 +53,11 @@ def permutation(key: jax.Array, size: int) -> jax.Array:
 
 def _by_swapping(key: jax.Array, size: int) -> jax.Array:
     """Fisher and Yates' shuffle: linear time, where XLA's CPU sort is slow."""
-    return _insert(jax.random.randint(key, (size,), 0, jnp.arange(1, size + 1), jnp.uint32))
+    # floor(span * u) for a 64-bit fraction u. `randint` costs more, and is biased on long spans.
+    high, low = jax.random.bits(key, (2, size), jnp.uint32)
+    span = jnp.arange(1, size + 1, dtype=jnp.uint32)
+    carry = high * span > ~jax.lax.mulhi(low, span)
+    return _insert(jax.lax.mulhi(high, span) + carry.astype(jnp.uint32))
 
 
 # Mapped, the loop's scalar updates would become scatters, which are far slower.

@@ -1,6 +1,5 @@
 """The host's side of an iterator over a Python iterable: reading ahead, checking, handing out."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -77,8 +76,10 @@ class Source:
 
     def __del__(self) -> None:
         # A program that was given the last iterator may still be running, and want batches.
-        with contextlib.suppress(Exception):
+        try:
             jax.effects_barrier()
+        except Exception:  # a program's error belongs to its results; at exit, JAX may be gone
+            return
 
     def _start(self, first: PyTree) -> None:
         named = list(named_leaves(first, "batch 0"))

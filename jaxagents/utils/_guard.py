@@ -20,6 +20,7 @@ from jaxagents.utils import _nnx
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 # Loggers, meshes and the like fill caches when they are used, and hold no state of the user's.
 _OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "absl"}
+_HEAP_TYPE = 1 << 9  # CPython's flag on a class that was made at run time
 _TRANSPARENT = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 _CHANGED = (
@@ -37,7 +38,10 @@ def _is_opaque(value: Any) -> bool:
         return False
     if isinstance(value, type | jax.Array | nnx.Variable):
         return True
-    return str(type(value).__module__).partition(".")[0] in _OPAQUE_PACKAGES
+    package = str(type(value).__module__).partition(".")[0]
+    if package == "builtins":  # also claimed by a user's class that was defined in `exec`
+        return not type(value).__flags__ & _HEAP_TYPE
+    return package in _OPAQUE_PACKAGES
 
 
 def _slots(value: Any) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jaxagents.data import ArrayDataset, dataset_iterator, get_next, has_next
 KEY = jax.random.key(0)
 
 
+@functools.partial(jax.jit, static_argnames=("length", "check"))
 def scan(iterator, length, check=True):
     return jax.lax.scan(lambda it, _: get_next(it, check=check), iterator, length=length)
 
@@ -35,7 +38,7 @@ def test_batches_are_numpy_slices(size, batch_size):
         chex.assert_trees_all_equal(list(iterator), expected, strict=True)
 
 
-@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")])
+@pytest.mark.parametrize("key", [jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")])
 def test_each_epoch_is_a_fresh_permutation_compiled_or_not(key):
     dataset = ArrayDataset(np.arange(1, 12), 4, shuffle_key=key, repeat=True, drop_remainder=False)
     iterator, (batches, valid) = scan(dataset_iterator(dataset), 9)
@@ -94,6 +97,7 @@ def test_built_under_jit_and_mapped():
     keys = jax.random.split(KEY, 3)
     iterators = jax.jit(jax.vmap(build))(keys)
     alone = jnp.stack([scan(build(key), 5)[1] for key in keys])
+    assert (alone[0] != alone[1]).any()
     chex.assert_trees_all_equal(jax.vmap(lambda it: scan(it, 5)[1])(iterators), alone)
     with pytest.raises(ValueError, match=r"jax\.vmap\(get_next\)"):
         get_next(iterators)

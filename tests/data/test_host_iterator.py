@@ -103,6 +103,12 @@ def test_batches_larger_than_a_chunk():
     assert total(dataset_iterator(np.full(100_000, i) for i in range(5)))[1] == 1_000_000
 
 
+def test_a_compiled_loop_fetches_many_batches_at_once():
+    source = itertools.count()
+    total(dataset_iterator(source), 1000)
+    assert 1001 < next(source) <= 1000 + 513
+
+
 def test_single_steps_read_one_batch_ahead():
     source = itertools.count()
     iterator = dataset_iterator(source)

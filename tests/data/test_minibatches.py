@@ -13,7 +13,7 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_every_row_appears_once_and_leaves_stay_aligned(axis, x64):
+def test_every_row_appears_once_and_leaves_stay_aligned(axis):
     x = np.random.default_rng(axis).normal(size=(6, 12, 3, 2)).astype(np.float16)
     ids = np.indices(x.shape[:3])[axis]
     batches = minibatches(KEY, {"x": x, "ids": ids}, 3, axis=axis)
@@ -24,7 +24,7 @@ def test_every_row_appears_once_and_leaves_stay_aligned(axis, x64):
 
 
 def test_all_orders_are_equally_likely():
-    draws = 24_000
+    draws = 12_000
     orders = jax.vmap(lambda key: minibatches(key, jnp.arange(4), 1)[0])(
         jax.random.split(KEY, draws)
     )

@@ -174,6 +174,13 @@ def test_the_owner_is_restored_when_the_method_raises():
     assert owner.count == 0
 
 
+def test_a_class_from_exec_is_guarded():
+    names = {}
+    exec("class Tally:\n    def step(self): self.calls = 1", names)
+    with pytest.raises(TypeError, match=r"self\.calls"):
+        function_in_tf1(names["Tally"]().step)()
+
+
 def test_a_static_argument_is_guarded():
     owner = Stateful()
     with pytest.raises(TypeError, match=r"args\[0\]\.log"):

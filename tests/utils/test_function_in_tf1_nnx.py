@@ -48,15 +48,15 @@ class Counter(nnx.Module):
     __call__ = add
 
 
-def test_an_agent_trains_as_it_does_uncompiled():
+def test_an_agent_trains_as_it_does_under_flax_s_own_jit():
     x = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
     y = x.sum(1, keepdims=True)
-    agent, eager = Agent(), Agent()
+    agent, twin, oracle = Agent(), Agent(), nnx.jit(Agent.train)
     train = function_in_tf1()(agent.train)
     losses = [train(x, y) for _ in range(6)]
-    chex.assert_trees_all_close(losses, [eager.train(x, y) for _ in range(6)], rtol=1e-4)
+    chex.assert_trees_all_close(losses, [oracle(twin, x, y) for _ in range(6)], rtol=1e-4)
     numbers = nnx.Not(nnx.RngKey)
-    chex.assert_trees_all_close(nnx.state(agent, numbers), nnx.state(eager, numbers), atol=1e-5)
+    chex.assert_trees_all_close(nnx.state(agent, numbers), nnx.state(twin, numbers), atol=1e-5)
     assert losses[-1] < losses[0] / 2
     assert agent.optimizer.step[...] == 6
 
