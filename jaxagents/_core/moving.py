@@ -20,7 +20,7 @@ def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: ja
         rows = jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :]))
         if not len(rows):
             return jnp.zeros_like(rows, shape=source.shape + rows.shape[1:])
-        return rows.at[source].get(mode="clip", wrap_negative_indices=False)
+        return rows.at[source.astype(jnp.uint32)].get(mode="clip")
 
     return mask(valid, jax.tree.map(take, tree))
 
@@ -36,3 +36,15 @@ def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax
         return rows.reshape(shape + inner)
 
     return jax.tree.map(put, tree)
+
+
+def settled(tree: PyTree) -> PyTree:
+    """Has each node that derives something from the order of its rows store it, before they move.
+
+    Such a node, `Steps` for one, has a `_settled()` method.
+    """
+
+    def derives(node: object) -> bool:
+        return hasattr(type(node), "_settled")
+
+    return jax.tree.map(lambda x: x._settled() if derives(x) else x, tree, is_leaf=derives)

@@ -14,10 +14,9 @@ import numpy as np
 from jaxagents._core.arrays import Array, namespace
 
 
-def following(x: Array, fill: Any = 0, by: int = 1) -> Array:
-    """Row `t` holds `x[t + by]`, and `fill` past the end."""
-    xp = namespace(x)
-    return xp.concatenate([x[by:], xp.full_like(x[:by], fill)])
+def following(x: Array, by: int = 1) -> Array:
+    """Row `t` holds `x[t + by]`, and zero past the end."""
+    return namespace(x).pad(x[by:], [(0, min(by, len(x)))] + [(0, 0)] * (x.ndim - 1))
 
 
 def preceding(x: Array, fill: Any = 0) -> Array:
@@ -26,10 +25,12 @@ def preceding(x: Array, fill: Any = 0) -> Array:
     return xp.concatenate([xp.full_like(x[:1], fill), x[:-1]])
 
 
-def continues(valid: Array, done: Array, is_first: Array | None = None) -> Array:
-    """The rows whose run goes on in the next row."""
+def continues(valid: Array | None, done: Array, is_first: Array | None = None) -> Array:
+    """The rows whose run goes on in the next row. Without `valid`, the end flags alone count."""
+    if valid is None:
+        return ~done & (_time(done) < len(done) - 1)
     joins = valid if is_first is None else valid & ~is_first
-    return valid & ~done & following(joins, False)
+    return valid & ~done & following(joins)
 
 
 def positions(valid: Array, goes_on: Array) -> Array:

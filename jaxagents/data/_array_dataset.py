@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, static_int
+from jaxagents._core.moving import settled
 from jaxagents._core.masking import mask
 from jaxagents.data._base import DatasetIterator, past_the_end, require_single
 from jaxagents.data._shuffling import as_key, axis_size, permutation
@@ -135,7 +136,7 @@ class ArrayDataset:
         repeat: bool = False,
         drop_remainder: bool = True,
     ) -> None:
-        tree = as_arrays(tree, "tree")
+        tree = settled(as_arrays(tree, "tree"))
         key = None if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
         plan = _Plan(
             size=axis_size(tree, 0),

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+from jaxagents._core.moving import settled
 
 
 def as_key(key: Any, name: str) -> jax.Array:
@@ -98,7 +99,7 @@ def minibatches(key: jax.Array, tree: PyTree, num_minibatches: int, *, axis: int
     key = as_key(key, "key")
     count = static_int(num_minibatches, "num_minibatches", minimum=1)
     axis = static_int(axis, "axis")
-    tree = as_arrays(tree, "tree")
+    tree = settled(as_arrays(tree, "tree"))
     size = axis_size(tree, axis)
     if size % count:
         expected = f"a divisor of the {size} rows along axis {axis}"

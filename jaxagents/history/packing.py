@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_array, as_arrays, as_fraction
+from jaxagents._core.arrays import Array, as_array, as_arrays, as_fraction, check_shape, sum_dtype
 from jaxagents._core.errors import PyTree, mistake, require_concrete
 from jaxagents._core.masking import mask
 from jaxagents._core.methods import Method, check_method
@@ -19,7 +19,7 @@ from jaxagents.history.ranking import packed_order
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs import spec_features
 from jaxagents.specs.features import plain_features
-from jaxagents.targets import discounted_returns
+from jaxagents.targets.recurrence import Link, solve
 
 
 def pack_history(
@@ -93,9 +93,13 @@ def _pack(
         fix = "Use jax.vmap for several, or pack ja.discounted_returns for one a step."
         raise ValueError(mistake("discount_factor", "a scalar", f"shape {discount.shape}", fix))
     shape = steps.reward.shape
+    if next_values is not None:
+        check_shape(next_values, "next_values", shape, "reward")
+    if shape[1:] == (1,):  # XLA vectorises along the last axis.
+        steps = jax.tree.map(lambda x: x[:, 0], steps)
     goes_on = continues(fields_of(steps))
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
-    layout = PackedHistoryFeatures(None, num_steps, source, sizes.astype(int), {}, features, shape)
+    layout = PackedHistoryFeatures(None, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape)
 
     values = {}
     if "observation_features" in features:
@@ -105,18 +109,21 @@ def _pack(
     if "rewards" in features:
         values["rewards"] = layout.pack(steps.reward).astype(jnp.float32)
     if "returns" in features:
-        returns = discounted_returns(
-            steps.reward,
-            next_values=next_values,
-            discount=discount,
-            terminated=steps.terminated,
-            truncated=~goes_on,
-            valid=steps.valid,
-            stop_gradient=False,
-            method=method,
-        )
+        returns = _returns(steps, goes_on, discount, next_values, method)
         values["returns"] = layout.pack(returns).astype(jnp.float32)
-    return dataclasses.replace(layout, _values=values)
+    return dataclasses.replace(layout, _values=values, _shape=shape)
+
+
+def _returns(
+    steps: Steps, goes_on: Array, discount: jax.Array, next_values: jax.Array | None, method: Method
+) -> jax.Array:
+    """Right in the valid rows, which no invalid row feeds."""
+    dtype = sum_dtype(steps.reward)
+    term, discount = steps.reward.astype(dtype), discount.astype(dtype)
+    if next_values is not None:
+        interrupted = steps.valid & ~steps.terminated & ~goes_on
+        term += discount * mask(interrupted, next_values.reshape(term.shape).astype(dtype))
+    return solve(Link(term, discount, jnp.asarray(goes_on)), method)
 
 
 def _encode(layout: PackedHistoryFeatures, observation: PyTree, spec: PyTree) -> jax.Array:

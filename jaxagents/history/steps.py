@@ -167,6 +167,11 @@ class Steps:
             is_first=steps.is_first,
         )
 
+    def _settled(self) -> Steps:
+        if vars(self)["is_first"] is not None or np.ndim(self.reward) not in (1, 2):
+            return self
+        return self.replace(is_first=self.is_first)
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"Steps is immutable. Use steps.replace({name}=...).")
 

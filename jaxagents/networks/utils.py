@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays, check_leading
 from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+from jaxagents._core.moving import settled
 
 __all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
 
@@ -38,7 +39,7 @@ def flatten_batch(tree: PyTree, batch_dims: int) -> tuple[PyTree, tuple[int, ...
     (5, 3)
     """
     batch_dims = static_int(batch_dims, "batch_dims")
-    tree = as_arrays(tree, "tree")
+    tree = settled(as_arrays(tree, "tree"))
     leaves = list(named_leaves(tree, "tree"))
     if not leaves:
         fix = "The batch shape is read from an array."

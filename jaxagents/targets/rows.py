@@ -69,7 +69,7 @@ def evaluate(
     for name, value in (given | numbers).items():
         if name not in _FRACTIONS + _CLIPS or getattr(value, "ndim", 0):
             check_shape(value, name, shape, "rewards")
-    return _evaluate(equation, static, bool(stop_gradient), method, numbers, **given)
+    return _evaluate(equation, static, bool(stop_gradient), method, numbers, given)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -79,17 +79,20 @@ def _evaluate(
     stop_gradient: bool,
     method: Method,
     numbers: dict[str, jax.Array],
-    terminated: jax.Array,
-    truncated: jax.Array | None = None,
-    valid: jax.Array | None = None,
+    flags: dict[str, jax.Array],
 ) -> Any:
+    shape = numbers["rewards"].shape
+    if shape[1:] == (1,):  # XLA vectorises along the last axis.
+        numbers, flags = jax.tree.map(lambda x: x[:, 0] if x.ndim else x, (numbers, flags))
     dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _FRACTIONS + _CLIPS))
-    valid = jnp.ones_like(terminated) if valid is None else valid
     numbers = {name: x.astype(dtype) for name, x in numbers.items()}
-    numbers = {name: jnp.where(valid, x, 0) if x.ndim else x for name, x in numbers.items()}
+    if "valid" in flags:
+        numbers = {k: jnp.where(flags["valid"], x, 0) if x.ndim else x for k, x in numbers.items()}
     if "next_values" in numbers:
-        numbers["next_values"] = jnp.where(terminated, 0, numbers["next_values"])
+        numbers["next_values"] = jnp.where(flags["terminated"], 0, numbers["next_values"])
     if stop_gradient:
         numbers = jax.lax.stop_gradient(numbers)
-    done = terminated if truncated is None else terminated | truncated
-    return equation(Rows(jnp.asarray(runs.continues(valid, done)), method), *static, **numbers)
+    done = flags["terminated"] | flags.get("truncated", False)
+    goes_on = jnp.asarray(runs.continues(flags.get("valid"), done))
+    results = equation(Rows(goes_on, method), *static, **numbers)
+    return jax.tree.map(lambda x: x.reshape(shape), results)

@@ -114,3 +114,17 @@ def test_from_episodes_names_the_episode_at_fault():
         ja.Steps.from_episodes([one, one, one.replace(extras=np.zeros(2))])
     with pytest.raises(ValueError, match=r"episode 0.*flatten"):
         ja.Steps.from_episodes([random_steps(0, (2, 2))])
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda steps: ja.flatten_batch({"nested": steps}, 2)[0]["nested"],
+        lambda steps: ja.minibatches(jax.random.key(0), steps, 2),
+        lambda steps: next(iter(ja.ArrayDataset(steps, 6, shuffle_key=jax.random.key(0)))),
+    ],
+)
+def test_whatever_moves_rows_stores_is_first(move):
+    steps = random_steps(0, (12, 5))
+    moved = move(steps)
+    np.testing.assert_array_equal(moved.is_first, steps.is_first.ravel()[moved.action])

@@ -1,0 +1,78 @@
+"""A GRU's forward and backward pass over episodes of uneven length."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import linen as nn
+
+import jaxagents as ja
+from benchmarks.timing import race, report, seconds
+
+INPUTS, HIDDEN, EPISODES, LONGEST = 32, 128, 256, 500
+CELL = nn.GRUCell(HIDDEN)
+
+
+@jax.jit
+@jax.value_and_grad
+def in_lanes(params: Any, lanes: ja.Steps) -> jax.Array:
+    blank = jnp.zeros((lanes.valid.shape[1], HIDDEN))
+    flags = {"is_first": lanes.is_first, "valid": lanes.valid}
+    _, outputs = ja.unroll(CELL.bind({"params": params}), blank, lanes.observation, initial_carry=blank, **flags)
+    return (outputs**2).sum()
+
+
+@jax.jit
+@jax.value_and_grad
+def padded(params: Any, inputs: jax.Array, valid: jax.Array | None = None) -> jax.Array:
+    outputs = nn.RNN(CELL, time_major=True).apply({"params": {"cell": params}}, inputs)
+    return ((outputs if valid is None else jnp.where(valid[..., None], outputs, 0)) ** 2).sum()
+
+
+def torch_gru(params: Any) -> torch.nn.GRU:
+    """The same weights."""
+    gru = torch.nn.GRU(INPUTS, HIDDEN)
+    for side in "ih":
+        layers = [params[side + gate] for gate in "rzn"]
+        weight = np.concatenate([layer["kernel"].T for layer in layers])
+        bias = np.concatenate([layer.get("bias", np.zeros(HIDDEN, np.float32)) for layer in layers])
+        getattr(gru, f"weight_{side}h_l0").data = torch.tensor(weight)
+        getattr(gru, f"bias_{side}h_l0").data = torch.tensor(bias)
+    return gru
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(3.5, 1, EPISODES).clip(1, LONGEST).astype(int)
+    valid = np.arange(lengths.max())[:, None] < lengths
+    inputs = rng.standard_normal((*valid.shape, INPUTS), np.float32) * valid[..., None]
+    steps = ja.Steps(inputs, None, np.zeros(valid.shape), np.zeros_like(valid), valid=valid)
+    params = CELL.init(jax.random.key(0), jnp.zeros(HIDDEN), jnp.zeros(INPUTS))["params"]
+    lanes = ja.to_lanes(steps, length=len(valid))
+    gru = torch_gru(params)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.from_numpy(inputs), lengths.tolist(), enforce_sorted=False)
+
+    def with_torch() -> tuple[float, Any]:
+        gru.zero_grad()
+        loss = (gru(packed)[0].data ** 2).sum()
+        loss.backward()
+        return loss.item(), {"hn": {"kernel": gru.weight_hh_l0.grad[-HIDDEN:].T.numpy()}}
+
+    dense = jnp.asarray(rng.standard_normal((len(valid), round(valid.sum() / len(valid)), INPUTS), np.float32))
+    contenders = {
+        "jaxagents": lambda: in_lanes(params, lanes),
+        "padded Flax": lambda: padded(params, steps.observation, steps.valid),
+        "packed PyTorch": with_torch,
+    }
+    first_call = seconds(contenders["jaxagents"])
+    loss, grads = contenders["jaxagents"]()
+    for peer in contenders.values():
+        their_loss, theirs = peer()
+        np.testing.assert_allclose(their_loss, loss, rtol=1e-4)
+        np.testing.assert_allclose(theirs["hn"]["kernel"], grads["hn"]["kernel"], rtol=1e-3, atol=0.1)
+    contenders["floor: Flax, no padding"] = lambda: padded(params, dense)
+    contenders["to_lanes alone, per data set"] = lambda: ja.to_lanes(steps, length=len(valid))
+    report("recurrent", race(contenders, burst=0.5), first_call)
+    print(f"    lanes {lanes.valid.shape} are {lanes.valid.mean():.1%} full; padded, {valid.mean():.1%}")

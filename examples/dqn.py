@@ -1,0 +1,89 @@
+"""n-step double DQN with prioritised replay, on gymnax's CartPole."""
+
+import argparse
+from functools import partial
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen as nn
+from tqdm import trange
+
+import jaxagents as ja
+
+LANES, BATCH, N_STEP, STEPS_PER_ROUND = 16, 128, 5, 500
+DISCOUNT, REWARD_SCALE = 0.99, 0.1
+
+network = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(2)])
+
+
+def q_values(params, observation):
+    return network.apply(params, observation * jnp.array([1.0, 1.0, 10.0, 1.0]))
+
+
+def pick(values, action):
+    return (values * nn.one_hot(action, 2)).sum(-1)
+
+
+def policy(agent, timestep, key):
+    params, epsilon = agent
+    greedy = q_values(params, timestep.observation).argmax(-1)
+    chances = (1 - epsilon) * nn.one_hot(greedy, 2) + epsilon / 2
+    return agent, jax.random.categorical(key, jnp.log(chances)), None
+
+
+def loss(params, target_params, sample):
+    windows = sample.steps
+    # A window stops where its episode does: a time limit bootstraps, and a fall does not.
+    reward, discount, successor = ja.n_step_transition(windows, DISCOUNT)
+    future = pick(q_values(target_params, successor), q_values(params, successor).argmax(-1))
+    now = pick(q_values(params, windows.observation[0]), windows.action[0])
+    errors = REWARD_SCALE * reward + discount * future - now
+    return ja.masked_mean(sample.importance_weights(0.5) * errors**2, windows.valid[0]), errors
+
+
+def main(seed=0, rounds=40):
+    env, _ = gymnax.make("CartPole-v1")
+    collector = ja.envs.GymnaxCollector(env, LANES)
+    buffer = ja.ReplayBuffer(400_000, LANES, priority_exponent=0.6)
+    optimizer = optax.adam(optax.linear_schedule(1e-3, 0, rounds * STEPS_PER_ROUND))
+
+    def step(epsilon, run, key):
+        params, target_params, optimizer_state, state, replay, tracker = run
+        state, _, steps = collector.collect(state, policy, (params, epsilon), 1)
+        replay = buffer.add(replay, steps)
+        sample = buffer.sample(replay, key, num_windows=BATCH, length=N_STEP)
+        grads, errors = jax.grad(loss, has_aux=True)(params, target_params, sample)
+        replay = buffer.set_priorities(replay, sample.indices, abs(errors) + 1e-3)
+        changes, optimizer_state = optimizer.update(grads, optimizer_state)
+        params = optax.apply_updates(params, changes)
+        target_params = optax.incremental_update(params, target_params, 0.01)
+        tracker, episodes = tracker.update(steps)
+        return (params, target_params, optimizer_state, state, replay, tracker), episodes
+
+    @partial(jax.jit, donate_argnums=0)  # Donated, so that the buffer is updated in place.
+    def train(run, epsilon, key):
+        return jax.lax.scan(partial(step, epsilon), run, jax.random.split(key, STEPS_PER_ROUND))
+
+    params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + rounds)
+    params = network.init(params_key, ja.specs.zero_spec_nest(collector.observation_spec))
+    state, tracker = collector.init(env_key), ja.EpisodeTracker.init(LANES)
+    replay = buffer.init(collector.collect(state, policy, (params, 1.0), 1)[2])
+    run = (params, jax.tree.map(jnp.copy, params), optimizer.init(params), state, replay, tracker)
+    for i in (bar := trange(rounds)):
+        run, episodes = train(run, max(0.1, 1 - 5 * i / rounds), keys[i])
+        bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
+
+    judge = ja.envs.GymnaxCollector(env, 100)
+    _, _, steps = judge.collect(judge.init(judge_key), policy, (run[0], 0.0), 500)
+    _, episodes = ja.EpisodeTracker.init(100).update(steps)
+    score = episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    print(f"Mean return over 100 evaluation episodes: {score:.1f}")
+    return float(score)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    main(**vars(parser.parse_args()))
