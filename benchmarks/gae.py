@@ -19,7 +19,9 @@ WORKLOADS = {"gae-wide": (128, 8192), "gae-long": (1024, 1024), "gae-stream": (2
 
 def ours(rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any) -> Any:
     ends = {"terminated": terminated, "truncated": truncated}
-    return ja.gae(rewards, values=values, next_values=next_values, discount=DISCOUNT, lambda_=LAMBDA, **ends)
+    return ja.gae(
+        rewards, values=values, next_values=next_values, discount=DISCOUNT, lambda_=LAMBDA, **ends
+    )
 
 
 def with_rlax(rewards: Any, discounts: Any, values: Any) -> Any:
@@ -60,11 +62,14 @@ def compare(name: str, with_targets: bool) -> None:
     if with_targets:  # TorchRL always gives both.
         r, v, later, done = (torch.from_numpy(x.T.copy())[..., None] for x in arrays[:4])
         contenders["TorchRL"] = lambda: [
-            x[..., 0].T for x in vec_generalized_advantage_estimate(DISCOUNT, LAMBDA, v, later, r, done)
+            x[..., 0].T
+            for x in vec_generalized_advantage_estimate(DISCOUNT, LAMBDA, v, later, r, done)
         ]
     first_call = seconds(contenders["jaxagents"])
     for peer in contenders.values():
-        np.testing.assert_allclose([np.asarray(x) for x in peer()], contenders["jaxagents"](), atol=1e-3)
+        np.testing.assert_allclose(
+            [np.asarray(x) for x in peer()], contenders["jaxagents"](), atol=1e-3
+        )
     contenders["floor: one elementwise pass"] = jitted(one_pass, arrays)
     report(name + ", with targets" * with_targets, race(contenders), first_call)
 

@@ -17,7 +17,9 @@ STEPS = 131_072
 
 def with_stable_baselines() -> None:
     options = {"n_steps": 128, "batch_size": 512, "n_epochs": 4, "learning_rate": 1e-3}
-    model = stable_baselines3.PPO("MlpPolicy", make_vec_env("CartPole-v1", 16), device="cpu", **options)
+    model = stable_baselines3.PPO(
+        "MlpPolicy", make_vec_env("CartPole-v1", 16), device="cpu", **options
+    )
     assert model.learn(STEPS).num_timesteps == STEPS
 
 
@@ -32,7 +34,9 @@ def main() -> None:
     score = float(ppo_gymnax.evaluate(key, env, train(key)[0]))
 
     command = [python, str(Path(__file__).with_name("rejax_peer.py"))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
         their_score = float(peer.stdout.readline())
         assert min(score, their_score) > 100, "both must learn"
 

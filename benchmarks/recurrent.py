@@ -20,7 +20,9 @@ CELL = nn.GRUCell(HIDDEN)
 def in_lanes(params: Any, lanes: ja.Steps) -> jax.Array:
     blank = jnp.zeros((lanes.valid.shape[1], HIDDEN))
     flags = {"is_first": lanes.is_first, "valid": lanes.valid}
-    _, outputs = ja.unroll(CELL.bind({"params": params}), blank, lanes.observation, initial_carry=blank, **flags)
+    _, outputs = ja.unroll(
+        CELL.bind({"params": params}), blank, lanes.observation, initial_carry=blank, **flags
+    )
     return (outputs**2).sum()
 
 
@@ -52,7 +54,9 @@ def main() -> None:
     params = CELL.init(jax.random.key(0), jnp.zeros(HIDDEN), jnp.zeros(INPUTS))["params"]
     lanes = ja.to_lanes(steps, length=len(valid))
     gru = torch_gru(params)
-    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.from_numpy(inputs), lengths.tolist(), enforce_sorted=False)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(
+        torch.from_numpy(inputs), lengths.tolist(), enforce_sorted=False
+    )
 
     def with_torch() -> tuple[float, Any]:
         gru.zero_grad()
@@ -60,7 +64,9 @@ def main() -> None:
         loss.backward()
         return loss.item(), {"hn": {"kernel": gru.weight_hh_l0.grad[-HIDDEN:].T.numpy()}}
 
-    dense = jnp.asarray(rng.standard_normal((len(valid), round(valid.sum() / len(valid)), INPUTS), np.float32))
+    dense = jnp.asarray(
+        rng.standard_normal((len(valid), round(valid.sum() / len(valid)), INPUTS), np.float32)
+    )
     contenders = {
         "jaxagents": lambda: in_lanes(params, lanes),
         "padded Flax": lambda: padded(params, steps.observation, steps.valid),
@@ -71,8 +77,12 @@ def main() -> None:
     for peer in contenders.values():
         their_loss, theirs = peer()
         np.testing.assert_allclose(their_loss, loss, rtol=1e-4)
-        np.testing.assert_allclose(theirs["hn"]["kernel"], grads["hn"]["kernel"], rtol=1e-3, atol=0.1)
+        np.testing.assert_allclose(
+            theirs["hn"]["kernel"], grads["hn"]["kernel"], rtol=1e-3, atol=0.1
+        )
     contenders["floor: Flax, no padding"] = lambda: padded(params, dense)
     contenders["to_lanes alone, per data set"] = lambda: ja.to_lanes(steps, length=len(valid))
     report("recurrent", race(contenders, burst=0.5), first_call)
-    print(f"    lanes {lanes.valid.shape} are {lanes.valid.mean():.1%} full; padded, {valid.mean():.1%}")
+    print(
+        f"    lanes {lanes.valid.shape} are {lanes.valid.mean():.1%} full; padded, {valid.mean():.1%}"
+    )

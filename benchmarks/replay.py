@@ -56,8 +56,12 @@ def ours(capacity: int, exponent: float | None = None) -> Callable[[], Any]:
 
 
 def theirs(capacity: int) -> Callable[[], Any]:
-    buffer = flashbax.make_trajectory_buffer(LANES, WINDOWS, LENGTH, 1, LENGTH, max_length_time_axis=capacity // LANES)
-    row, many = (jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), rows(n)) for n in (1, capacity // LANES))
+    buffer = flashbax.make_trajectory_buffer(
+        LANES, WINDOWS, LENGTH, 1, LENGTH, max_length_time_axis=capacity // LANES
+    )
+    row, many = (
+        jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), rows(n)) for n in (1, capacity // LANES)
+    )
     state = buffer.add(buffer.init(jax.tree.map(lambda x: x[0, 0], row)), many)
     return looped(buffer.add, lambda *args: buffer.sample(*args).experience, state, row)
 
@@ -65,12 +69,16 @@ def theirs(capacity: int) -> Callable[[], Any]:
 def frames_peak() -> float:
     """The peak gigabytes of a process that holds a million frames and samples stacks of four."""
     frames = jnp.ones((625, 16, 84, 84), jnp.uint8)
-    steps = ja.Steps(frames, jnp.zeros((625, 16), int), jnp.ones((625, 16)), jnp.zeros((625, 16), bool))
+    steps = ja.Steps(
+        frames, jnp.zeros((625, 16), int), jnp.ones((625, 16)), jnp.zeros((625, 16), bool)
+    )
     buffer = ja.ReplayBuffer(10**6, 16)
     state, add = buffer.init(steps), jax.jit(buffer.add, donate_argnums=0)
     for key in jax.random.split(jax.random.key(0), 110):
         state = add(state, steps)
-        windows = buffer.sample(state, key, num_windows=32, length=2, before=3).steps.with_successors()
+        windows = buffer.sample(
+            state, key, num_windows=32, length=2, before=3
+        ).steps.with_successors()
         assert windows.next_observation[:4][windows.valid[:4]].all()
     assert buffer.can_sample(state, 10**6)
     # Not `ru_maxrss`, which a child inherits from its parent.
@@ -89,7 +97,13 @@ def main() -> None:
         assert (np.diff(peer()["action"], axis=1) == 1).mean() > 0.99
     times = race(contenders)
     for capacity, first_call in first_calls.items():
-        report(f"replay, {capacity:,} steps", {k[1]: t for k, t in times.items() if k[0] == capacity}, first_call)
-    print(f"replay, 10x the capacity: {times[10**6, 'jaxagents'] / times[10**5, 'jaxagents']:.2f}x the time")
+        report(
+            f"replay, {capacity:,} steps",
+            {k[1]: t for k, t in times.items() if k[0] == capacity},
+            first_call,
+        )
+    print(
+        f"replay, 10x the capacity: {times[10**6, 'jaxagents'] / times[10**5, 'jaxagents']:.2f}x the time"
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         print(f"replay, a million 84x84 frames: {pool.submit(frames_peak).result():.2f} GB at peak")

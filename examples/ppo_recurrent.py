@@ -45,7 +45,11 @@ def main(seed=0, updates=400, memory=True):
     def loss(params, steps, advantages, targets):
         carries, old_log_policy = steps.extras
         _, (log_policy, values) = ja.unroll(
-            cell.bind(params), carries[0], steps.observation, is_first=steps.is_first, initial_carry=blank
+            cell.bind(params),
+            carries[0],
+            steps.observation,
+            is_first=steps.is_first,
+            initial_carry=blank,
         )
         ratio = jnp.exp(((log_policy - old_log_policy) * nn.one_hot(steps.action, 2)).sum(-1))
         gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
@@ -59,7 +63,9 @@ def main(seed=0, updates=400, memory=True):
 
     @jax.jit
     def update(learner, carry, state, tracker, key):
-        state, (params, carry), steps = collector.collect(state, policy, (learner[0], carry), ROLLOUT)
+        state, (params, carry), steps = collector.collect(
+            state, policy, (learner[0], carry), ROLLOUT
+        )
         # A successor is valued with the memory of its own episode, even where the next row resets.
         _, (_, values), (_, next_values) = ja.unroll_successors(
             cell.bind(params),

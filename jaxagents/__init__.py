@@ -2,6 +2,7 @@
 
 from jaxagents import data, envs, networks, specs, utils
 from jaxagents.data import ArrayDataset, dataset_iterator, get_next, has_next, minibatches
+from jaxagents.data._replay import ReplayBuffer
 from jaxagents.history import (
     EpisodeTracker,
     FeatureUnavailableError,
@@ -10,8 +11,11 @@ from jaxagents.history import (
     RunningMoments,
     Steps,
     masked_mean,
+    n_step_transition,
     pack_history,
+    sample_windows,
     standardize,
+    to_lanes,
 )
 from jaxagents.networks import (
     BatchSquash,
@@ -21,8 +25,6 @@ from jaxagents.networks import (
     unroll_packed,
     unroll_successors,
 )
-from jaxagents.data._replay import ReplayBuffer
-from jaxagents.history import to_lanes, sample_windows, n_step_transition
 from jaxagents.targets import (
     discounted_returns,
     gae,

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, static_int
-from jaxagents._core.moving import settled
 from jaxagents._core.masking import mask
+from jaxagents._core.moving import settled
 from jaxagents.data._base import DatasetIterator, past_the_end, require_single
 from jaxagents.data._shuffling import as_key, axis_size, permutation
 

@@ -14,21 +14,22 @@ from flax import struct
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_arrays, as_fraction, check_like, check_shape
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.masking import mask
-from jaxagents._core.moving import take_rows
 from jaxagents.data._priorities import Priorities
 from jaxagents.history import Steps
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import fields_of, in_lanes
-from jaxagents.history.windows import same_run, window_sizes
+from jaxagents.history.windows import below, same_run, window_sizes
 
 
 @struct.dataclass
 class ReplayState:
-    """Opaque. A slot is `lane * rows + row`: lane-major, so that a window is contiguous."""
+    """Opaque. Lane-major, so that a window is contiguous: a slot is `lane * (rows + 1) + row`.
 
-    data: Fields  # [lanes, rows, ...]
-    flags: jax.Array  # [lanes, rows]: one bit for each of FLAGS
+    Each lane ends in a spare row of zeros, which is where padding is read from.
+    """
+
+    data: Fields  # [lanes, rows + 1, ...]
+    flags: jax.Array  # [lanes, rows + 1]: one bit for each of FLAGS
     fresh: jax.Array  # [lanes]: no episode is under way
     head: jax.Array  # The row to write next.
     written: jax.Array  # Rows ever written, modulo 2**32.
@@ -101,8 +102,8 @@ class ReplayBuffer:
             fresh=jnp.ones(self.num_lanes, bool),
             head=jnp.int32(0),
             written=jnp.uint32(0),
-            queue=jnp.zeros(size + 1, jnp.int32),
-            queue_starts=jnp.zeros(shape[1], jnp.int32),
+            queue=jnp.zeros(size, jnp.int32),
+            queue_starts=jnp.zeros(self._rows, jnp.int32),
             queue_end=jnp.int32(0),
             priorities=None if self.priority_exponent is None else Priorities.init(size),
         )
@@ -134,8 +135,12 @@ class ReplayBuffer:
         return _set_priorities(self, state, indices, as_array(priorities, "priorities"))
 
     @property
+    def _rows(self) -> int:
+        return self.capacity // self.num_lanes
+
+    @property
     def _shape(self) -> tuple[int, int]:
-        return self.num_lanes, self.capacity // self.num_lanes
+        return self.num_lanes, self._rows + 1
 
     def _check(self, state: ReplayState) -> None:
         check_shape(state.flags, "state", self._shape, "this buffer's lanes and rows")
@@ -158,7 +163,7 @@ def _queued(state: ReplayState) -> tuple[jax.Array, jax.Array]:
 @partial(jax.jit, static_argnums=0)
 def _add(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> ReplayState:
     buffer._check(state)
-    lanes, rows = buffer._shape
+    lanes, rows = buffer.num_lanes, buffer._rows
     data, flags = _split(in_lanes(steps, lanes))
     check_like(data, "steps", state.data, "the example given to init", outer_rank=2)
     # With one more valid row, to learn whether the next call starts an episode.
@@ -178,7 +183,7 @@ def _add(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> ReplayState:
         return ring.at[:, at].set(x.swapaxes(0, 1), unique_indices=True, mode="promise_in_bounds")
 
     slots, valid = (
-        (at[:, None] + rows * jnp.arange(lanes, dtype=jnp.int32)[None]).ravel(),
+        (at[:, None] + (rows + 1) * jnp.arange(lanes, dtype=jnp.int32)[None]).ravel(),
         valid.ravel(),
     )
     size = len(state.queue)
@@ -205,27 +210,36 @@ def _sample(
     buffer: ReplayBuffer, state: ReplayState, key: jax.Array, count: int, length: int, before: int
 ) -> ReplaySample:
     buffer._check(state)
-    rows = buffer._shape[1]
+    rows = buffer._rows
     if state.priorities is None:
         begin, held = _queued(state)
-        slots = state.queue[
-            (begin + jax.random.randint(key, (count,), 0, held, jnp.int32)) % len(state.queue)
-        ]
+        slots = state.queue[(begin + below(key, held, count)) % len(state.queue)]
         probabilities = jnp.full(count, jnp.where(held > 0, 1 / held, 0), jnp.float32)
     else:
         slots, probabilities = state.priorities.draw(key, count)
-    drawn, row = probabilities > 0, slots % rows
+    drawn, row = probabilities > 0, slots % (rows + 1)
     age = (state.head - 1 - row) % rows  # How many newer rows there are.
     offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
     exists = drawn[None] & (offsets <= age[None]) & (offsets > age[None] - rows)
-    source = (slots - row)[None] + (row[None] + offsets) % rows
-    bits = take_rows(state.flags, buffer._shape, source, exists)
-    flags = {name: bits & (1 << i) > 0 for i, name in enumerate(FLAGS)}
-    valid = same_run(flags, before)
-    steps = Steps(**take_rows(state.data, buffer._shape, source, valid), **mask(valid, flags))
+    laps = (row[None] + offsets >= rows).astype(jnp.int32) - (row[None] + offsets < 0)
+    source = slots[None] + offsets - laps * rows
+    source = jnp.where(exists, source, rows)
+    source = jnp.where(same_run(_read(buffer, state, source), before), source, rows)
+    steps = Steps(**_read(buffer, state, source))
     # The stamp of an empty draw is that of a row long gone.
     stamps = state.written - 1 - jnp.where(drawn, age, rows).astype(jnp.uint32)
     return ReplaySample(steps, Indices(slots, stamps), probabilities)
+
+
+def _read(buffer: ReplayBuffer, state: ReplayState, slots: jax.Array) -> Fields:
+    size = math.prod(buffer._shape)
+    # A remainder changes nothing, but XLA then computes the slots once, not once for each number.
+    slots = jax.lax.rem(slots.astype(jnp.uint32), jnp.uint32(size))
+    data, bits = jax.tree.map(
+        lambda x: x.reshape(size, *x.shape[2:]).at[slots].get(mode="promise_in_bounds"),
+        (state.data, state.flags),
+    )
+    return data | {name: bits & (1 << i) > 0 for i, name in enumerate(FLAGS)}
 
 
 @partial(jax.jit, static_argnums=0)
@@ -235,7 +249,7 @@ def _set_priorities(
     buffer._check(state)
     check_shape(priorities, "priorities", indices.slot.shape, "the sampled windows")
     priorities = jax.lax.stop_gradient(priorities).astype(jnp.float32).ravel()
-    held = state.written - 1 - indices.stamp.ravel() < buffer._shape[1]
+    held = state.written - 1 - indices.stamp.ravel() < buffer._rows
     keep = held & (priorities >= 0) & jnp.isfinite(priorities)
     assert state.priorities is not None and buffer.priority_exponent is not None
     tree = state.priorities.set(indices.slot.ravel(), priorities, keep, buffer.priority_exponent)

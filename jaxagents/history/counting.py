@@ -86,7 +86,9 @@ def _run_visitor(valid: jax.Array, goes_on: jax.Array) -> Callable[..., Any]:
             word = lax.select(word == 0, _get(words, index * lanes + lane), word)
             return lane, index, word, start * within, carry
 
-        return lax.while_loop(lambda state: state[0] < lanes, hop, (zero, zero, words[0], zero, carry))[-1]
+        return lax.while_loop(
+            lambda state: state[0] < lanes, hop, (zero, zero, words[0], zero, carry)
+        )[-1]
 
     return fold
 

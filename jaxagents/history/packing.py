@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxagents._core.arrays import Array, as_array, as_arrays, as_fraction, check_shape, sum_dtype
 from jaxagents._core.errors import PyTree, mistake, require_concrete
@@ -99,7 +98,9 @@ def _pack(
         steps = jax.tree.map(lambda x: x[:, 0], steps)
     goes_on = continues(fields_of(steps))
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
-    layout = PackedHistoryFeatures(None, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape)
+    layout = PackedHistoryFeatures(
+        None, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape
+    )
 
     values = {}
     if "observation_features" in features:

@@ -15,7 +15,6 @@ from jaxagents._core.methods import Method, dispatch
 from jaxagents.history.counting import by_counting
 
 
-
 class Order(NamedTuple):
     source: jax.Array  # [N]: the row `t * B + b` behind each packed row; any row in the padding.
     batch_sizes: jax.Array  # [T]
@@ -51,5 +50,3 @@ def _by_sorting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
     step = lax.cumsum(marks)
     rank = rows - (ends - batch_sizes).at[step].get(mode="clip")
     return starts.at[rank].get(mode="clip") + step * lanes, batch_sizes, ends[-1]
-
-

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from jaxagents._core.arrays import Array, as_fraction
 from jaxagents._core.errors import PyTree, mistake, static_int
@@ -38,12 +39,28 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
     shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
-    draws = jax.random.randint(key, (1, num_windows), 0, seen[-1:].sum(), jnp.int32)
+    draws = below(key, seen[-1:].sum(), num_windows)[None]
     offsets = jnp.arange(-before, length)[:, None]
     source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)
     flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)
     return Steps(**take_rows(fields, shape, source, same_run(flags, before)))
+
+
+def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
+    """`count` uniform integers in `[0, limit)`."""
+
+    # Philox, seeded from the key, is one kernel on a CPU, where `randint` is two loops.
+    @sequential_vmap  # Its own batching rule would ignore all seeds but the first.
+    def philox(seed: jax.Array) -> jax.Array:
+        return lax.rng_bit_generator(seed, (2, count), jnp.uint32, lax.RandomAlgorithm.RNG_PHILOX)[
+            1
+        ]
+
+    bits = philox(jax.random.bits(key, (4,), jnp.uint32))
+    limit = jnp.maximum(limit, 1).astype(jnp.uint32)
+    # The lowest 2**32 % limit values would favour small results, so they are drawn again.
+    return (jnp.where(bits[0] < -limit % limit, bits[1], bits[0]) % limit).astype(jnp.int32)
 
 
 def same_run(flags: Fields, row: int) -> Array:

@@ -95,7 +95,9 @@ def test_equals_its_definition(target, method, x64):
 
 
 @methods
-@pytest.mark.parametrize("shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (1500, 3), (13, 700)])
+@pytest.mark.parametrize(
+    "shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (1500, 3), (13, 700)]
+)
 @pytest.mark.parametrize("per_step", [False, True])
 def test_every_loop_shape(shape, method, per_step):
     inputs = random_inputs(0, shape, end=0.004, hole=0.002, per_step=per_step)
