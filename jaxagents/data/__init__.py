@@ -2,6 +2,17 @@
 
 from jaxagents.data._array_dataset import ArrayDataset
 from jaxagents.data._iterators import dataset_iterator, get_next, has_next
+from jaxagents.data._minari_reading import from_minari, stream_minari
+from jaxagents.data._minari_writing import to_minari
 from jaxagents.data._shuffling import minibatches
 
-__all__ = ["ArrayDataset", "dataset_iterator", "get_next", "has_next", "minibatches"]
+__all__ = [
+    "ArrayDataset",
+    "dataset_iterator",
+    "from_minari",
+    "get_next",
+    "has_next",
+    "minibatches",
+    "stream_minari",
+    "to_minari",
+]

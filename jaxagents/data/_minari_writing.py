@@ -1,0 +1,136 @@
+"""`Steps` as a Minari data set, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxagents._core.errors import PyTree, mistake, require_concrete
+from jaxagents._core.optional import import_optional
+from jaxagents.data._minari_runs import Runs
+from jaxagents.data._minari_spaces import ARROW_STEPS, PACKAGE
+from jaxagents.history.steps import Steps
+from jaxagents.specs.conversions import to_gymnasium
+from jaxagents.specs.nests import is_spec, named_specs
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
+
+_FORMATS = ("hdf5", "arrow", "parquet")
+
+
+def to_minari(
+    steps: Steps,
+    dataset_id: str,
+    *,
+    observation_spec: PyTree,
+    action_spec: PyTree,
+    data_format: str = "hdf5",
+    jpeg_encoding: bool = False,
+    overwrite: bool = False,
+) -> MinariDataset:
+    """Writes each run as an episode of a new local data set, and returns that. Host only.
+
+    Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
+    leaves no new data set, and any old one as it was.
+
+    Args:
+        steps: `[T]` or `[T, B]` steps with `next_observation`, and without `extras` or `info`.
+        dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
+        observation_spec: Specs of one observation, nested in dicts and tuples.
+        action_spec: The same for one action.
+        data_format: `"hdf5"`, or `"arrow"` or `"parquet"` for episodes of up to 32,767 steps.
+        jpeg_encoding: Store uint8 images of 32 by 32 and up as JPEG, which changes their pixels.
+        overwrite: Replace a data set that has this id.
+    """
+    minari = import_optional("minari", "to_minari", PACKAGE)
+    require_concrete(steps, "to_minari", "Return the steps from compiled code, and write them.")
+    if data_format not in _FORMATS:
+        raise ValueError(mistake("data_format", f"one of {_FORMATS}", repr(data_format)))
+    for name, flag in (("jpeg_encoding", jpeg_encoding), ("overwrite", overwrite)):
+        if not isinstance(flag, bool):
+            raise TypeError(mistake(name, "True or False", repr(flag)))
+    target = _target(minari, dataset_id, overwrite)
+    spaces = _space(observation_spec, "observation_spec"), _space(action_spec, "action_spec")
+    runs = Runs(steps)
+    if data_format != "hdf5" and runs.lengths.max() > ARROW_STEPS:
+        subject, found = runs.subject(int(np.argmax(runs.lengths))), runs.lengths.max()
+        fix = f"Minari misreads longer {data_format} episodes: pass data_format='hdf5'."
+        raise ValueError(mistake(subject, f"at most {ARROW_STEPS:,} steps", found, fix))
+
+    # Beside the data sets, so that a rename can move it; hidden, so that Minari never lists it.
+    root = minari.storage.get_dataset_path().absolute()
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=root) as folder:
+        draft = Path(folder, "draft")
+        draft.mkdir()
+        storages = minari.dataset.minari_storage.MinariStorage
+        storages.new(draft / "data", *spaces, data_format=data_format, jpeg_encoding=jpeg_encoding)
+        # Opened anew, to write for the spaces that readers see: to them every Discrete is int64.
+        storage = storages.read(draft / "data")
+        storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
+        _fill(storage, runs.episodes(storage.observation_space, storage.action_space), minari)
+        namespace = dataset_id.rpartition("/")[0]
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
+        if overwrite and target.exists():
+            _replace(target, draft)
+        else:
+            draft.rename(target)  # Fails if another writer got there first.
+    return minari.MinariDataset(target / "data")
+
+
+def _target(minari: Any, dataset_id: str, overwrite: bool) -> Path:
+    """The folder of the data set, if it may be written."""
+    if not isinstance(dataset_id, str):
+        raise TypeError(mistake("dataset_id", "a string", type(dataset_id).__name__))
+    match = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(dataset_id)
+    if not match or match["version"] is None or "//" in dataset_id:
+        expected = "an id such as 'expert-v0' or 'cartpole/expert-v0'"
+        raise ValueError(mistake("dataset_id", expected, repr(dataset_id)))
+    target: Path = minari.storage.get_dataset_path(dataset_id).absolute()
+    if target.exists() and not (target / "data" / "metadata.json").exists():
+        found = f"{target}, which is not a data set"
+        raise ValueError(mistake("dataset_id", "a free id", found, "Choose another."))
+    if target.exists() and not overwrite:
+        fix = "Choose another, or pass overwrite=True."
+        found = f"{dataset_id!r}, which already exists"
+        raise ValueError(mistake("dataset_id", "a free id", found, fix))
+    return target
+
+
+def _space(spec: PyTree, name: str) -> Any:
+    named_specs(spec, name)
+    for path, _ in jax.tree.leaves_with_path(spec, is_leaf=is_spec):
+        for key in (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)):
+            # JSON turns keys into strings, and HDF5 reads them as paths.
+            if not isinstance(key, str) or "/" in key or key in ("", "."):
+                expected = "keys that are names, without '/'"
+                raise ValueError(mistake(name, expected, repr(key), "Rename it."))
+    return to_gymnasium(spec)
+
+
+def _fill(storage: Any, episodes: Iterator[dict[str, Any]], minari: Any) -> None:
+    # Arrow storage measures every file after each episode, in quadratic time. Once is enough.
+    storage.get_size = lambda: 0.0
+    storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
+    del storage.get_size
+    storage.update_metadata({"dataset_size": storage.get_size()})
+
+
+def _replace(target: Path, draft: Path) -> None:
+    """Swaps folders. The old one waits outside the draft's, so that no clean-up can take it."""
+    aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=target.parent))
+    old = aside / target.name
+    try:
+        target.rename(old)
+        draft.rename(target)
+    finally:
+        if not target.exists():
+            old.rename(target)
+        shutil.rmtree(aside)
