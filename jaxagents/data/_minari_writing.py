@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxagents._core.errors import PyTree, mistake, require_concrete
+from jaxagents._core.errors import PyTree, mistake, named_leaves, require_concrete
 from jaxagents._core.optional import import_optional
 from jaxagents.data._minari_runs import Runs
 from jaxagents.data._minari_spaces import ARROW_STEPS, PACKAGE
@@ -57,7 +57,8 @@ def to_minari(
         if not isinstance(flag, bool):
             raise TypeError(mistake(name, "True or False", repr(flag)))
     target = _target(minari, dataset_id, overwrite)
-    spaces = _space(observation_spec, "observation_spec"), _space(action_spec, "action_spec")
+    specs = {"observation_spec": observation_spec, "action_spec": action_spec}
+    spaces = [_space(spec, name, data_format) for name, spec in specs.items()]
     runs = Runs(steps)
     if data_format != "hdf5" and runs.lengths.max() > ARROW_STEPS:
         subject, found = runs.subject(int(np.argmax(runs.lengths))), runs.lengths.max()
@@ -104,8 +105,13 @@ def _target(minari: Any, dataset_id: str, overwrite: bool) -> Path:
     return target
 
 
-def _space(spec: PyTree, name: str) -> Any:
+def _space(spec: PyTree, name: str, data_format: str) -> Any:
     named_specs(spec, name)
+    for subject, leaf in named_leaves(spec, name, lambda x: is_spec(x) or x in ({}, (), [])):
+        # Arrow cannot count the rows of nothing, and on an empty array it crashes the process.
+        if data_format != "hdf5" and (not is_spec(leaf) or 0 in leaf.shape):
+            fix = "Leave it out, or pass data_format='hdf5'."
+            raise ValueError(mistake(subject, "at least one element", leaf, fix))
     for path, _ in jax.tree.leaves_with_path(spec, is_leaf=is_spec):
         for key in (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)):
             # JSON turns keys into strings, and HDF5 reads them as paths.

@@ -276,6 +276,8 @@ def test_steps_that_would_change_are_refused_and_leave_nothing(changes, cause, r
         ({"action_spec": {"a/b": SPECS["action_spec"]}}, "action_spec: .* found 'a/b'"),
         ({"action_spec": {"arm": SPECS["action_spec"]}}, r"action: expected the fields \['arm'\]"),
         ({"action_spec": CHOICE}, "from_gymnasium"),
+        ({"action_spec": ja.specs.ArraySpec((0,), int), "data_format": "arrow"}, "one element"),
+        ({"action_spec": {"arm": {}}, "data_format": "arrow"}, "one element"),
     ],
 )
 def test_bad_options_are_refused(options, cause, root):
