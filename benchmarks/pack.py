@@ -105,9 +105,7 @@ def growth(label: str, small: ja.Steps, large: ja.Steps, mapped: bool = False) -
     times = race({"small": lambda: programs[0](small), "large": lambda: programs[1](large)}, 5)
     usage: list[Any] = [program.memory_analysis() for program in programs]
     before, after = (m.temp_size_in_bytes + m.output_size_in_bytes for m in usage)
-    print(
-        f"{label}: {times['large'] / times['small']:.1f}x the time, {after / before:.1f}x the memory"
-    )
+    print(f"{label}: {times['large'] / times['small']:.1f}x time, {after / before:.1f}x memory")
 
 
 def skewed(size: int) -> ja.Steps:

@@ -83,6 +83,4 @@ def main() -> None:
     contenders["floor: Flax, no padding"] = lambda: padded(params, dense)
     contenders["to_lanes alone, per data set"] = lambda: ja.to_lanes(steps, length=len(valid))
     report("recurrent", race(contenders, burst=0.5), first_call)
-    print(
-        f"    lanes {lanes.valid.shape} are {lanes.valid.mean():.1%} full; padded, {valid.mean():.1%}"
-    )
+    print(f"    the lanes are {lanes.valid.mean():.1%} full, the padded batch {valid.mean():.1%}")

@@ -96,14 +96,13 @@ def main() -> None:
         assert np.isin(np.diff(windows.action, axis=0)[windows.valid[1:]], (0, 1)).all()
         assert (np.diff(peer()["action"], axis=1) == 1).mean() > 0.99
     times = race(contenders)
+    growth = times[10**6, "jaxagents"] / times[10**5, "jaxagents"]
     for capacity, first_call in first_calls.items():
         report(
             f"replay, {capacity:,} steps",
             {k[1]: t for k, t in times.items() if k[0] == capacity},
             first_call,
         )
-    print(
-        f"replay, 10x the capacity: {times[10**6, 'jaxagents'] / times[10**5, 'jaxagents']:.2f}x the time"
-    )
+    print(f"replay, 10x the capacity: {growth:.2f}x the time")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         print(f"replay, a million 84x84 frames: {pool.submit(frames_peak).result():.2f} GB at peak")

@@ -1,11 +1,18 @@
 """The data path of reinforcement learning in JAX: `import jaxagents as ja`."""
 
 from jaxagents import data, envs, networks, specs, utils
-from jaxagents.data import ArrayDataset, dataset_iterator, get_next, has_next, minibatches
-from jaxagents.data._replay import ReplayBuffer
+from jaxagents.data import (
+    ArrayDataset,
+    ReplayBuffer,
+    dataset_iterator,
+    get_next,
+    has_next,
+    minibatches,
+)
 from jaxagents.history import (
     EpisodeTracker,
     FeatureUnavailableError,
+    Lanes,
     PackedHistoryFeatures,
     PackedHistoryFeaturesView,
     RunningMoments,
@@ -34,3 +41,43 @@ from jaxagents.targets import (
     vtrace,
 )
 from jaxagents.utils.common import function_in_tf1
+
+__all__ = [
+    "ArrayDataset",
+    "BatchSquash",
+    "EpisodeTracker",
+    "FeatureUnavailableError",
+    "Lanes",
+    "PackedHistoryFeatures",
+    "PackedHistoryFeaturesView",
+    "ReplayBuffer",
+    "RunningMoments",
+    "Steps",
+    "data",
+    "dataset_iterator",
+    "discounted_returns",
+    "envs",
+    "flatten_batch",
+    "function_in_tf1",
+    "gae",
+    "get_next",
+    "has_next",
+    "lambda_returns",
+    "masked_mean",
+    "minibatches",
+    "n_step_returns",
+    "n_step_transition",
+    "networks",
+    "pack_history",
+    "retrace",
+    "sample_windows",
+    "specs",
+    "standardize",
+    "to_lanes",
+    "unflatten_batch",
+    "unroll",
+    "unroll_packed",
+    "unroll_successors",
+    "utils",
+    "vtrace",
+]

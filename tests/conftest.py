@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+jax.config.update("jax_num_cpu_devices", 4)
+
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def x64(request):

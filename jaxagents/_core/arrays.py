@@ -117,12 +117,17 @@ def as_fraction(value: Any, name: str, valid: Any = None) -> Any:
     return array
 
 
+def same_structure(tree: PyTree, other: PyTree) -> bool:
+    structure: Any = jax.tree.structure(tree)
+    return structure == jax.tree.structure(other)
+
+
 def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: int = 0) -> None:
     """Checks structure, dtypes, and shapes past `outer_rank` axes, against the example `like`."""
-    if jax.tree.structure(tree) != jax.tree.structure(example):
+    if not same_structure(tree, example):
         found, due = ({path for path, _ in named_leaves(t, "")} for t in (tree, example))
         if found == due:
-            found, due = (jax.tree.structure(t) for t in (tree, example))  # type: ignore[misc]
+            found, due = (jax.tree.structure(t) for t in (tree, example))
             raise ValueError(
                 mistake(name, f"{due}, like {like}", found, "Use the same containers.")
             )

@@ -5,7 +5,7 @@ invalid or `is_first` row, or at the last row. Time is the first axis. NumPy fla
 host, so that building a data set from episodes of many lengths compiles nothing.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ import numpy as np
 
 from jaxagents._core.arrays import Array, namespace
 
+A = TypeVar("A", bound=Array)
 
-def following(x: Array, by: int = 1) -> Array:
+
+def following(x: A, by: int = 1) -> A:
     """Row `t` holds `x[t + by]`, and zero past the end."""
     return namespace(x).pad(x[by:], [(0, min(by, len(x)))] + [(0, 0)] * (x.ndim - 1))
 
 
-def preceding(x: Array, fill: Any = 0) -> Array:
+def preceding(x: A, fill: Any = 0) -> A:
     """Row `t` holds `x[t - 1]`, and the first row `fill`."""
     xp = namespace(x, fill)
     return xp.concatenate([xp.full_like(x[:1], fill), x[:-1]])

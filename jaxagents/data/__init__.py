@@ -1,13 +1,16 @@
-"""Batching data, and iterating over it eagerly or in compiled code."""
+"""Data sets, iterators, replay and Minari."""
 
 from jaxagents.data._array_dataset import ArrayDataset
 from jaxagents.data._iterators import dataset_iterator, get_next, has_next
 from jaxagents.data._minari_reading import from_minari, stream_minari
 from jaxagents.data._minari_writing import to_minari
+from jaxagents.data._replay import ReplayBuffer, ReplaySample
 from jaxagents.data._shuffling import minibatches
 
 __all__ = [
     "ArrayDataset",
+    "ReplayBuffer",
+    "ReplaySample",
     "dataset_iterator",
     "from_minari",
     "get_next",

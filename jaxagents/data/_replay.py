@@ -13,12 +13,13 @@ from flax import struct
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_arrays, as_fraction, check_like, check_shape
+from jaxagents._core.draws import below
 from jaxagents._core.errors import mistake, static_int
 from jaxagents.data._priorities import Priorities
 from jaxagents.history import Steps
-from jaxagents.history.fields import FLAGS, Fields
+from jaxagents.history.fields import FLAGS, TREES, Fields
 from jaxagents.history.steps import fields_of, in_lanes
-from jaxagents.history.windows import below, same_run, window_sizes
+from jaxagents.history.windows import same_run, window_sizes
 
 
 @struct.dataclass
@@ -93,7 +94,7 @@ class ReplayBuffer:
             raise ValueError(mistake("priority_exponent", "0 or more", self.priority_exponent))
 
     def init(self, steps: Steps) -> ReplayState:
-        """An empty buffer for steps like this `[T, B]` example, of arrays or `ShapeDtypeStruct`s."""
+        """An empty buffer for steps like these `[T, B]` arrays or `ShapeDtypeStruct`s."""
         data, _ = jax.eval_shape(lambda steps: _split(in_lanes(steps, self.num_lanes)), steps)
         shape, size = self._shape, math.prod(self._shape)
         return ReplayState(
@@ -143,6 +144,10 @@ class ReplayBuffer:
         return self.num_lanes, self._rows + 1
 
     def _check(self, state: ReplayState) -> None:
+        if not isinstance(state, ReplayState):
+            raise TypeError(
+                mistake("state", "one from init", type(state).__name__, "It goes first.")
+            )
         check_shape(state.flags, "state", self._shape, "this buffer's lanes and rows")
         if (state.priorities is None) != (self.priority_exponent is None):
             raise ValueError(mistake("state", f"one from {self}", "another buffer's"))
@@ -151,7 +156,8 @@ class ReplayBuffer:
 def _split(steps: Steps) -> tuple[Fields, Fields]:
     data = fields_of(steps)
     flags = {name: data.pop(name) for name in FLAGS}
-    return data, flags
+    # Orbax would restore a missing field as None without complaint.
+    return {name: x for name, x in data.items() if x is not None}, flags
 
 
 def _queued(state: ReplayState) -> tuple[jax.Array, jax.Array]:
@@ -190,6 +196,7 @@ def _add(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> ReplayState:
     places = (state.queue_end + jnp.cumsum(valid, dtype=jnp.int32) - valid) % size
     priorities = state.priorities
     if priorities is not None:
+        assert buffer.priority_exponent is not None
         new = jnp.where(valid, priorities.largest, 0)
         priorities = priorities.set(slots, new, jnp.ones_like(valid), buffer.priority_exponent)
     return ReplayState(
@@ -225,7 +232,7 @@ def _sample(
     source = slots[None] + offsets - laps * rows
     source = jnp.where(exists, source, rows)
     source = jnp.where(same_run(_read(buffer, state, source), before), source, rows)
-    steps = Steps(**_read(buffer, state, source))
+    steps = Steps(**dict.fromkeys(TREES) | _read(buffer, state, source))
     # The stamp of an empty draw is that of a row long gone.
     stamps = state.written - 1 - jnp.where(drawn, age, rows).astype(jnp.uint32)
     return ReplaySample(steps, Indices(slots, stamps), probabilities)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_arrays
+from jaxagents._core.draws import below
 from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+from jaxagents._core.loops import vary_alike
 from jaxagents._core.moving import settled
 
 
@@ -48,17 +50,15 @@ def permutation(key: jax.Array, size: int) -> jax.Array:
     return jax.lax.platform_dependent(
         key,
         cpu=functools.partial(_by_swapping, size=size),
-        default=lambda key: jax.random.permutation(key, jnp.arange(size, dtype=jnp.int32)),
+        default=lambda key: jax.random.permutation(
+            *vary_alike((key, jnp.arange(size, dtype=jnp.int32)))
+        ),
     )
 
 
 def _by_swapping(key: jax.Array, size: int) -> jax.Array:
     """Fisher and Yates' shuffle: linear time, where XLA's CPU sort is slow."""
-    # floor(span * u) for a 64-bit fraction u. `randint` costs more, and is biased on long spans.
-    high, low = jax.random.bits(key, (2, size), jnp.uint32)
-    span = jnp.arange(1, size + 1, dtype=jnp.uint32)
-    carry = high * span > ~jax.lax.mulhi(low, span)
-    return _insert(jax.lax.mulhi(high, span) + carry.astype(jnp.uint32))
+    return _insert(below(key, jnp.arange(1, size + 1), size).astype(jnp.uint32))
 
 
 # Mapped, the loop's scalar updates would become scatters, which are far slower.
@@ -76,7 +76,7 @@ def _insert(places: jax.Array) -> jax.Array:
         # Read for the next step after the writes: a read before them makes XLA copy `order`.
         return (i + 1, order, read(order, read(places, i + 1))), None
 
-    start = jnp.uint32(0), jnp.zeros(places.shape, jnp.int32), jnp.int32(0)
+    start = jnp.uint32(0), jnp.zeros_like(places, jnp.int32), jnp.zeros_like(places, jnp.int32, ())
     return jax.lax.scan(step, start, length=len(places))[0][1]
 
 

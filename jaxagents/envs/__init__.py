@@ -1,8 +1,8 @@
 """Collectors: from an environment and a policy to `Steps`."""
 
-from jaxagents.envs.collector import Collector
+from jaxagents.envs.collector import Collector, CollectorState
 from jaxagents.envs.gymnasium_collector import GymnasiumCollector
 from jaxagents.envs.gymnax_collector import GymnaxCollector
 from jaxagents.envs.policy import TimeStep
 
-__all__ = ["Collector", "GymnasiumCollector", "GymnaxCollector", "TimeStep"]
+__all__ = ["Collector", "CollectorState", "GymnasiumCollector", "GymnaxCollector", "TimeStep"]

@@ -10,8 +10,9 @@ from flax import struct
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays, as_flags, check_like, check_shape
 from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.loops import scan
 from jaxagents._core.masking import where
-from jaxagents.envs.policy import Policy, TimeStep, act, first_timestep, next_timestep
+from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history import Steps
 
 
@@ -113,13 +114,14 @@ class Collector:
         This is jitted, once for each `policy`: what that closes over is read once, so whatever
         changes belongs in `policy_state`.
         """
+        check_policy(policy)
         check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
-        return self._collect(state, policy, policy_state, static_int(num_steps, "num_steps"))
+        return self._collect(state, policy, policy_state, static_int(num_steps, "num_steps", 1))
 
     def _scan(
         self, state: CollectorState, policy: Policy, policy_state: PyTree, num_steps: int
     ) -> tuple[CollectorState, PyTree, Steps]:
-        def step(carry: Any, keys: jax.Array) -> tuple[Any, Steps]:
+        def step(carry: Any, keys: Any) -> tuple[Any, Steps]:
             env_state, timestep, elapsed, policy_state = carry
             policy_key, lane_keys = keys
             policy_state, action, extras = act(
@@ -139,7 +141,7 @@ class Collector:
         # Keys are made in one pass, and by step number, so that it doesn't matter where calls end.
         keys = jax.vmap(keys_of)(state._count + jnp.arange(num_steps, dtype=jnp.uint32))
         carry = (state.env_state, state.timestep, state._elapsed, policy_state)
-        (env_state, timestep, elapsed, policy_state), steps = jax.lax.scan(step, carry, keys)
+        (env_state, timestep, elapsed, policy_state), steps = scan(step, carry, keys)
         count = state._count + num_steps
         state = CollectorState(env_state, state.env_params, timestep, state.key, count, elapsed)
         return state, policy_state, steps
@@ -148,13 +150,13 @@ class Collector:
         self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
     ) -> Outcome:
         def one(*lane: Any) -> Outcome:
-            out = self._advance(*lane, params)
+            out = self._advance(*lane)
             check_shape(out.reward, "the environment's reward", (), "any one number")
             info = None if self._info_fn is None else as_arrays(self._info_fn(out.info), "info")
             out = out._replace(reward=jnp.asarray(out.reward, float), info=info)
             return jax.tree.map(lambda x: _cast(x, jnp.asarray(x)), out)
 
-        return jax.vmap(one)(keys, env_state, action, elapsed)
+        return jax.vmap(one, (0, 0, 0, 0, None))(keys, env_state, action, elapsed, params)
 
     def _advance(
         self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
@@ -173,7 +175,9 @@ class Collector:
         check_like(shapes[0], "step", shapes[1], "reset")
         now = where(terminated | truncated, fresh, stepped)
         observation = jax.tree.map(_cast, observation, now["observation"])
-        return Outcome(*now.values(), observation, reward, terminated, truncated, info)
+        return Outcome(
+            now["env_state"], now["observation"], observation, reward, terminated, truncated, info
+        )
 
 
 def _flag(value: Any, name: str) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxagents._core.arrays import as_array, as_arrays, check_like
 from jaxagents._core.errors import PyTree, mistake, require_concrete, static_int
 from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
-from jaxagents.envs.policy import Policy, TimeStep, act, first_timestep, next_timestep
+from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history import Steps
 
 _TRACEABLE = "Jit the update alone, or use a JAX environment with ja.envs.Collector."
@@ -81,6 +81,7 @@ class GymnasiumCollector:
     ) -> tuple[GymnasiumState, PyTree, Steps]:
         """As `Collector.collect`, with the policy alone jitted."""
         require_concrete((state, policy_state), "GymnasiumCollector", _TRACEABLE)
+        check_policy(policy)
         if state._stamp != self._stamp:
             fix = "The environment has moved on. Pass the state last returned, or call init."
             raise ValueError(mistake("state", "the latest one", "an older one", fix))
@@ -133,7 +134,7 @@ class GymnasiumCollector:
             return None
         own = _one_lane(info, lane)
         # In same-step mode, an ending step's info is nested in that of the reset.
-        return as_arrays(self._info_fn(own.get("final_info", own)), "info")
+        return as_arrays(self._info_fn(own | own.get("final_info", {})), "info")
 
     def _keep_all(self, info: dict[str, Any], timestep: TimeStep) -> PyTree:
         if self._info_fn is None:
@@ -141,7 +142,7 @@ class GymnasiumCollector:
         blank = jax.tree.map(lambda x: np.zeros_like(x[0]), timestep.info)
         lanes = [self._keep(info, i) if valid else blank for i, valid in enumerate(timestep.valid)]
         for kept in lanes:
-            check_like(kept, "info_fn(info)", blank, "its first result")
+            check_like(kept, "info_fn(info)", blank, "its result on a reset's info")
         return _stack(lanes)
 
 

@@ -1,16 +1,16 @@
 """The policy's side of collection, which every collector shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import nnx, struct
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays, check_leading
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import PyTree, is_traced, mistake
 from jaxagents._core.masking import mask
 from jaxagents.specs.nests import beside
 
@@ -48,6 +48,18 @@ def first_timestep(observation: PyTree, action_spec: PyTree, info: PyTree, lanes
 def next_timestep(observation: PyTree, is_first: Any, valid: Any, row: dict[str, Any]) -> TimeStep:
     before = mask(~is_first, (row["action"], row["reward"], row["info"]))
     return TimeStep(observation, is_first, valid, *before)
+
+
+def check_policy(policy: Policy) -> None:
+    """A policy is compiled once, so it cannot own weights that change in place."""
+    for part in (policy, getattr(policy, "__self__", None), *getattr(policy, "args", ())):
+        if isinstance(part, nnx.Module) and not is_traced(part):
+            found = f"one bound to an NNX {type(part).__name__}, whose weights would go stale"
+            fix = "Pass the module as policy_state."
+            raise TypeError(mistake("policy", "a plain function", found, fix))
+    if not (callable(policy) and isinstance(policy, Hashable)):
+        fix = "Keep what changes in policy_state."
+        raise TypeError(mistake("policy", "a hashable function", type(policy).__name__, fix))
 
 
 def act(

@@ -56,6 +56,10 @@ def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = N
             return False
         if not node:
             return shape[0] == 0
+        same_arrays = all(isinstance(x, np.ndarray) and x.shape == node[0].shape for x in node)
+        if same_arrays and len(shape) == 1 and 1 < shape[0] <= len(node):
+            fix = "Use np.stack if it holds one a step, or a tuple if each is a column."
+            raise ValueError(mistake(name, "stacked steps", f"a list of {len(node)} arrays", fix))
         return np.isscalar(node[0]) or is_column(node[0])
 
     return jax.tree.map_with_path(

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxagents._core.arrays import as_arrays, check_leading, check_shape
 from jaxagents._core.errors import PyTree, fail_if, mistake, require_concrete, static_int
-from jaxagents._core.moving import put_rows, take_rows
+from jaxagents._core.moving import put_rows, settled, take_rows
 from jaxagents._core.runs import following
 from jaxagents.history.fields import FIELDS, TREES, continues, sealed
 from jaxagents.history.ranking import Order, packed_order
@@ -29,11 +29,17 @@ class Lanes(Steps):
     @property
     def segment_ids(self) -> jax.Array:
         """Numbers each lane's runs from 1, with 0 for padding. Attend where the ids are equal."""
-        return jnp.where(self.valid, jnp.cumsum(self.valid & (self.position == 0), 0), 0)
+        return jnp.where(self.valid, jnp.cumsum(self.starts, 0), 0)
+
+    def pack(self, tree: PyTree) -> PyTree:
+        """Moves a pytree in the original layout into these lanes, with zeros in the padding."""
+        tree = settled(as_arrays(tree, "tree"))
+        check_leading(tree, "tree", self._shape, "the original steps")
+        return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: PyTree) -> PyTree:
         """Moves a `[length, num_lanes, ...]` pytree back to the original layout, zero elsewhere."""
-        tree = as_arrays(tree, "tree")
+        tree = settled(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._source.shape, "the lanes")
         return put_rows(tree, self._shape, self._source, self.valid)
 
@@ -53,7 +59,7 @@ def to_lanes(
 
     The longest run goes first, each into the first lane with room. Interrupted ends are marked
     truncated. `is_first` stays the true start of an episode, so where runs may start in
-    mid-episode, reset a cell on `lanes.position == 0`.
+    mid-episode, reset a cell on `lanes.starts`.
 
     Args:
         num_lanes: By default as many as it takes, which is host only.

@@ -129,7 +129,7 @@ def _check_observations(tree: PyTree, lengths: np.ndarray, names: Any, with_fina
         if rows == size + len(lengths) * (not with_final):
             fix = f"Pass includes_final_observation={not with_final}."
         if len(due):
-            episode = min(np.searchsorted(due, rows, side="right"), len(due) - 1)
+            episode = min(int(np.searchsorted(due, rows, side="right")), len(due) - 1)
             verb = "run out in" if rows < total else "are left over after"
             fix = f"Rows {verb} episode {names[episode]!r}, of {lengths[episode]} steps. {fix}"
         raise ValueError(mistake(path, f"{total} rows", f"shape {leaf.shape}", fix))

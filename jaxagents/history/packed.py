@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxagents._core.arrays import as_arrays, check_leading
+from jaxagents._core.arrays import as_arrays, check_leading, same_structure
 from jaxagents._core.errors import PyTree, is_traced, mistake, require_concrete
-from jaxagents._core.moving import put_rows, take_rows
+from jaxagents._core.moving import put_rows, settled, take_rows
 
 FEATURES = ("batch_sizes", "observation_features", "actions", "rewards", "returns")
 
@@ -46,7 +47,7 @@ class PackedHistoryFeaturesView(Protocol):
     def device(self) -> Any: ...
 
 
-@struct.dataclass(eq=False, repr=False)  # type: ignore[call-overload]
+@struct.dataclass(eq=False, repr=False)
 class PackedHistoryFeatures:
     """Episodes in packed order: every first step, then every second step, longest episode first.
 
@@ -58,7 +59,7 @@ class PackedHistoryFeatures:
         features: The names of the features that it holds.
     """
 
-    discount_factor: Any
+    discount_factor: jax.Array
     num_steps: jax.Array
     _source: jax.Array
     _batch_sizes: jax.Array
@@ -127,14 +128,14 @@ class PackedHistoryFeatures:
     def pack(self, tree: PyTree) -> PyTree:
         """Moves a pytree that leads with the steps' `[T]` or `[T, B]` into the packed `[N]`."""
         self._require_one("pack")
-        tree = as_arrays(tree, "tree")
+        tree = settled(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._shape, "the packed steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: PyTree) -> PyTree:
         """The reverse of `pack`. Invalid rows come back zero."""
         self._require_one("unpack")
-        tree = as_arrays(tree, "tree")
+        tree = settled(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._source.shape, "the packed rows")
         return put_rows(tree, self._shape, self._source, self.valid)
 
@@ -152,19 +153,15 @@ class PackedHistoryFeatures:
         require_concrete((self, other), "==", "Compare features with jnp.array_equal.")
         if (self.features, self.episode_ranges) != (other.features, other.episode_ranges):
             return False
-        (ours, structure), (theirs, other_structure) = (
-            jax.tree.flatten((np.float32(each.discount_factor), each.trim()._values))
-            for each in (self, other)
-        )
-        return structure == other_structure and all(
-            np.array_equal(a, b, equal_nan=True) for a, b in zip(ours, theirs, strict=True)
-        )
+        ours, theirs = ((np.float32(x.discount_factor), x.trim()._values) for x in (self, other))
+        equal = partial(np.array_equal, equal_nan=True)
+        return same_structure(ours, theirs) and jax.tree.all(jax.tree.map(equal, ours, theirs))
 
     def __repr__(self) -> str:
         parts = [f"rows={np.shape(self._source)}", f"features={self.features}"]
         if isinstance(self.num_steps, jax.Array) and not is_traced(self):
             counts = f"num_episodes={self.num_episodes}, num_steps={self.num_steps}"
-            parts = [counts, f"discount_factor={self.discount_factor}", *parts]
+            parts = [counts, f"discount_factor={np.asarray(self.discount_factor)!s}", *parts]
         return f"PackedHistoryFeatures({', '.join(parts)})"
 
     def _held(self, name: str) -> str:

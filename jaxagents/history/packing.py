@@ -65,8 +65,7 @@ def pack_history(
     if device is not None:
         require_concrete(inputs, "device=", "Leave it out, and place the jitted call's inputs.")
         inputs = jax.device_put(inputs, device)
-    history = _pack(*inputs, observation_spec, _names(features), method)
-    return dataclasses.replace(history, discount_factor=discount)
+    return _pack(*inputs, observation_spec, _names(features), method)
 
 
 def _names(features: Iterable[str] | None) -> tuple[str, ...]:
@@ -99,7 +98,7 @@ def _pack(
     goes_on = continues(fields_of(steps))
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
     layout = PackedHistoryFeatures(
-        None, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape
+        discount, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape
     )
 
     values = {}

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxagents._core.arrays import as_arrays, as_flags, check_leading, check_shape, sum_dtype
+from jaxagents._core.arrays import (
+    as_array,
+    as_arrays,
+    as_flags,
+    check_leading,
+    check_shape,
+    same_structure,
+    sum_dtype,
+)
 from jaxagents._core.errors import PyTree, mistake, named_leaves
 from jaxagents._core.masking import mask
 from jaxagents.history.fields import as_columns
@@ -94,9 +102,13 @@ class RunningMoments:
         return jax.tree.map(one, self._checked(x)[0], self.mean, self.variance)
 
     def _checked(self, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
-        if jax.tree.structure(x) != (structure := jax.tree.structure(self.mean)):
+        if isinstance(self.mean, jax.Array) and isinstance(x, list):
+            x = as_array(x, "x")
+        if not same_structure(x, self.mean):
             fix = "Pass a pytree like the example given to init."
-            raise ValueError(mistake("x", structure, jax.tree.structure(x), fix))
+            raise ValueError(
+                mistake("x", jax.tree.structure(self.mean), jax.tree.structure(x), fix)
+            )
         x, means = _floats(x), jax.tree.leaves(self.mean)
         first = jax.tree.leaves(x)[0]
         batch = first.shape[: max(first.ndim - means[0].ndim, 0)]
@@ -110,6 +122,8 @@ def _floats(x: PyTree) -> PyTree:
 
 
 def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:
+    if valid is None:
+        raise TypeError(mistake("valid", "a flag a row", None, "It says which axes are rows."))
     valid = as_flags(valid, "valid")
     x = _floats(as_columns(x, "x", valid.shape))
     check_leading(x, "x", valid.shape, "valid")

@@ -136,6 +136,11 @@ class Steps:
         return self.valid & ~self.terminated & ~continues(_timed(self))
 
     @property
+    def starts(self) -> jax.Array:
+        """The first row of each run, even one that begins in mid-episode, unlike `is_first`."""
+        return self.valid & ~runs.preceding(continues(_timed(self)), False)
+
+    @property
     def position(self) -> jax.Array:
         """Each row's index within its run; zero for an invalid row."""
         return jnp.asarray(runs.positions(self.valid, continues(_timed(self))))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxagents._core.errors import static_int
+from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
 from jaxagents.history.steps import Steps, fields_of, in_lanes
 
@@ -66,4 +67,4 @@ def _track(tracker: EpisodeTracker, rows: Any) -> tuple[EpisodeTracker, Episodes
         returns, lengths = mask(~end, (now._returns, now._lengths))
         return EpisodeTracker(returns, lengths, now._seen_start | end), report
 
-    return jax.lax.scan(step, tracker, rows)
+    return scan(step, tracker, rows)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 
-from jaxagents._core.arrays import Array, as_fraction
+from jaxagents._core.arrays import as_fraction
+from jaxagents._core.draws import below
 from jaxagents._core.errors import PyTree, mistake, static_int
 from jaxagents._core.moving import take_rows
 from jaxagents.history.fields import FLAGS, Fields, continues
@@ -47,23 +47,7 @@ def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before:
     return Steps(**take_rows(fields, shape, source, same_run(flags, before)))
 
 
-def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
-    """`count` uniform integers in `[0, limit)`."""
-
-    # Philox, seeded from the key, is one kernel on a CPU, where `randint` is two loops.
-    @sequential_vmap  # Its own batching rule would ignore all seeds but the first.
-    def philox(seed: jax.Array) -> jax.Array:
-        return lax.rng_bit_generator(seed, (2, count), jnp.uint32, lax.RandomAlgorithm.RNG_PHILOX)[
-            1
-        ]
-
-    bits = philox(jax.random.bits(key, (4,), jnp.uint32))
-    limit = jnp.maximum(limit, 1).astype(jnp.uint32)
-    # The lowest 2**32 % limit values would favour small results, so they are drawn again.
-    return (jnp.where(bits[0] < -limit % limit, bits[1], bits[0]) % limit).astype(jnp.int32)
-
-
-def same_run(flags: Fields, row: int) -> Array:
+def same_run(flags: Fields, row: int) -> jax.Array:
     """Which rows of `[T, ...]` flags are in the same run as `row`."""
     breaks, time = ~continues(flags), lax.broadcasted_iota(jnp.int32, flags["valid"].shape, 0)
     first = jnp.where(breaks & (time < row), time + 1, 0).max(0, keepdims=True)
@@ -87,7 +71,7 @@ def n_step_transition(
     """
     rows, discount = in_lanes(windows), as_fraction(discount, "discount")
     if rows.next_observation is None:
-        fix = "Draw one more row, and call windows.with_successors()."
+        fix = "Draw one more row, call windows.with_successors(), and drop that row again."
         raise ValueError(mistake("windows", "a next_observation", None, fix))
     if jnp.ndim(discount):
         raise ValueError(mistake("discount", "a scalar", f"shape {discount.shape}"))
@@ -100,7 +84,7 @@ def n_step_transition(
 @jax.jit
 def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
     shape, valid = rows.reward.shape, same_run(fields_of(rows), 0)
-    ends = {"terminated": rows.terminated, "truncated": None, "valid": valid}
+    ends: Fields = {"terminated": rows.terminated, "truncated": None, "valid": valid}
     reward = discounted_returns(rows.reward, discount=discount, **ends, stop_gradient=False)[0]
     count = valid.sum(0)
     last = (count - 1) * shape[1] + jnp.arange(shape[1])

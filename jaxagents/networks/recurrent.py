@@ -6,8 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_arrays, as_flags, check_leading, check_like, check_shape
+from jaxagents._core.arrays import (
+    as_arrays,
+    as_flags,
+    check_leading,
+    check_like,
+    check_shape,
+    same_structure,
+)
 from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
 from jaxagents.history import PackedHistoryFeatures, Steps, to_lanes
 from jaxagents.history.fields import as_columns
@@ -32,9 +40,11 @@ def unroll(
             one row: all lanes at once.
         carry: The carry before row 0, `[B, ...]`.
         inputs: `[T, B, ...]`, or `[T, ...]` with `[T]` flags.
-        is_first: `[T, B]`. Swaps in `initial_carry` before that row.
+        is_first: `[T, B]`. Swaps in `initial_carry` before that row. For runs laid end to end,
+            pass `steps.starts`.
         initial_carry: Shaped like `carry`, or like one lane of it.
-        valid: `[T, B]`. An invalid row leaves the carry alone and outputs zero.
+        valid: `[T, B]`. An invalid row leaves the carry alone and outputs zero. The cell sees zeros
+            there, on which it must be finite.
 
     >>> total = lambda carry, x: (carry + x, carry + x)
     >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
@@ -145,7 +155,7 @@ def _scan(
         after, output = cell(start, *xs)
         return (after if valid is None else where(valid, after, before)), output
 
-    carry, outputs = jax.lax.scan(step, carry, (rows, flags.get("is_first"), flags.get("valid")))
+    carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid")))
     if "valid" in flags:
         check_leading(outputs, "outputs", shape, like)
         outputs = mask(flags["valid"], outputs)
@@ -169,7 +179,7 @@ def _fit(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTree:
         return jnp.broadcast_to(x, like.shape) if x.shape == like.shape[lanes:] else x
 
     carry, model = as_arrays(carry, name), as_arrays(model, "the cell's carry")
-    if jax.tree.structure(carry) == jax.tree.structure(model):
+    if same_structure(carry, model):
         carry = jax.tree.map(fit, carry, model)
     check_like(carry, name, model, "the cell's carry")
     return carry

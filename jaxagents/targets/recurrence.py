@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
+from jaxagents._core.loops import vary_alike
 from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
 
@@ -32,7 +33,7 @@ class Link(NamedTuple):
     goes_on: jax.Array
 
     def __call__(self, later: jax.Array) -> jax.Array:
-        return self.term + self.decay * jnp.where(self.goes_on, later, 0)
+        return self.term + jnp.where(self.goes_on, self.decay * later, 0)
 
     def map(self, move: Callable[[jax.Array], Any]) -> "Link":
         """Rearranges the rows; a scalar decay stays as it is."""
@@ -44,15 +45,12 @@ class Link(NamedTuple):
 
     def after(self, later: "Link") -> "Link":
         """The one link that does `later`, then this."""
-        goes_on, decay = self.goes_on & later.goes_on, later.decay
-        if decay.ndim:
-            decay = jnp.where(goes_on, decay, 0)
-        return Link(self(later.term), self.decay * decay, goes_on)
+        return Link(self(later.term), self.decay * later.decay, self.goes_on & later.goes_on)
 
 
 def solve(link: Link, method: Method) -> jax.Array:
     """Solves the recurrence over `[T, ...]` arrays. `goes_on` is False in the last row."""
-    term, decay, goes_on = link
+    term, decay, goes_on = vary_alike(link)
     if term.size == 0:
         return term
 

@@ -95,8 +95,9 @@ def n_step_returns(
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
-    """`G[t] = r[t] + ... + discount**(k - 1) * r[t + k - 1] + discount**k * next_values[t + k - 1]`.
+    """The n-step return, `[T, ...]`.
 
+    `G[t] = r[t] + ... + discount**(k - 1) * r[t + k - 1] + discount**k * next_values[t + k - 1]`.
     `k` is the static `n`, or less where the run ends first. Either `method` takes `log2(n)` passes.
     """
     numbers = dict(rewards=rewards, next_values=next_values, discount=discount)

@@ -67,7 +67,7 @@ def evaluate(
                 value if name in _CLIPS and isinstance(value, float) else as_array(value, name)
             )
     for name, value in (given | numbers).items():
-        if name not in _FRACTIONS + _CLIPS or getattr(value, "ndim", 0):
+        if name not in _FRACTIONS + _CLIPS or jnp.ndim(value):
             check_shape(value, name, shape, "rewards")
     return _evaluate(equation, static, bool(stop_gradient), method, numbers, given)
 

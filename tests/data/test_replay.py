@@ -1,4 +1,5 @@
 import dataclasses
+from operator import itemgetter
 
 import chex
 import jax
@@ -42,9 +43,9 @@ def test_the_buffer_equals_a_list_over_many_wraps(exponent, first):
     end, priority, largest, samples = 0, {}, 1.0, []
     for turn in range(50):
         start, end = end, end + rng.choice([0, 1, 1, 3, 3, 17])
-        state = add(state, jax.tree.map(lambda x, part=slice(start, end): x[part], everything))
+        state = add(state, jax.tree.map(itemgetter(slice(start, end)), everything))
         priority |= dict.fromkeys(s.action[start:end].ravel(), largest)
-        kept = jax.tree.map(lambda x, part=slice(max(end - rows, 0), end): x[part], s)
+        kept = jax.tree.map(itemgetter(slice(max(end - rows, 0), end)), s)
         held = kept.action[kept.valid].tolist()
         if exponent and samples:
             old = samples[rng.integers(max(len(samples) - 3, 0), len(samples))]

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxagents as ja
 
@@ -19,7 +20,7 @@ def random_policy(collector):
 
 
 def assert_cartpole_physics(steps):
-    """Each successor follows from its observation, and is out of bounds just where it terminates."""
+    """Each successor follows from its observation, and is out of bounds where it terminates."""
     now, then = steps.observation[steps.valid], steps.next_observation[steps.valid]
     np.testing.assert_allclose(then[:, ::2], now[:, ::2] + 0.02 * now[:, 1::2], atol=1e-6)
     np.testing.assert_array_equal(abs(then[:, 2]) > np.radians(12), steps.terminated[steps.valid])
@@ -111,3 +112,34 @@ def test_a_wrong_environment_is_named():
         walker(lambda key, x, a, p: (x, x, a[None], False, False, {})).init(key)
     with pytest.raises(TypeError, match=r"init\(key, env_params\)"):
         _ = walker().observation_spec
+
+
+def test_a_policy_whose_weights_would_go_stale_is_refused():
+    class Agent(nnx.Module):
+        def __init__(self):
+            self.size = nnx.Param(jnp.ones(2))
+
+        def act(self, timestep, key):
+            return self, self.size[...], None
+
+    collector, agent = walker(), Agent()
+    state = collector.init(jax.random.key(0), 1.0)
+    with pytest.raises(TypeError, match="policy_state"):
+        collector.collect(state, agent.act, None, 1)
+    for size in (1, 5):
+        agent.size[...] = jnp.full(2, size, float)
+        assert collector.collect(state, Agent.act, agent, 1)[2].action.tolist() == [[size] * 2]
+
+
+def test_same_step_mode_keeps_the_info_of_vector_wrappers():
+    gymnasium = pytest.importorskip("gymnasium")
+    env = gymnasium.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"})
+    collector = ja.envs.GymnasiumCollector(
+        gymnasium.wrappers.vector.RecordEpisodeStatistics(env),
+        info_fn=lambda info: "episode" in info,
+    )
+    steps = collector.collect(
+        collector.init(jax.random.key(0)), random_policy(collector), None, 60
+    )[2]
+    assert steps.terminated.any()
+    np.testing.assert_array_equal(steps.info, steps.terminated)

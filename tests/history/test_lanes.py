@@ -31,6 +31,7 @@ def test_lanes_equal_first_fit_decreasing(length, num_lanes, x64):
                 kept[row] = True
         found = [lanes.valid, lanes.segment_ids, lanes.position, lanes.action, lanes.is_first]
         np.testing.assert_array_equal(found, expected)
+        np.testing.assert_array_equal(lanes.pack(steps.action), expected[3])
         np.testing.assert_array_equal(lanes.unpack(lanes.reward), np.where(kept, s.reward, 0))
 
 

@@ -86,3 +86,28 @@ def test_one_observation_too_many_names_the_fix():
 def test_it_is_host_only():
     with pytest.raises(TypeError, match=r"host only.*ja\.Steps"):
         jax.jit(lambda x: ja.Steps.from_flat(x, x, x, lengths=[5]))(ROWS)
+
+
+@pytest.mark.parametrize("flag", ["bool", "int64", "float64", "boolean", "Int8", "object"])
+def test_pandas_columns(flag):
+    pd = pytest.importorskip("pandas")
+    columns = {"x": ROWS, "y": -ROWS, "id": list("bbaaa"), "cell": list(np.stack([ROWS, -ROWS], 1))}
+    log = pd.DataFrame(columns | {"done": EXPECTED["terminated"]}, index=[9, 3, 3, 1, 0]).astype(
+        {"done": flag}
+    )
+    observation = {"frame": log[["x", "y"]], "cell": log.cell}
+    steps = ja.Steps.from_flat(
+        observation, log.x, log[["x"]], episode_ids=log.id, terminated=log.done
+    )
+    pairs = np.stack([ROWS, -ROWS], 1)
+    chex.assert_trees_all_equal(
+        steps, ja.Steps({"frame": pairs, "cell": pairs}, ROWS, ROWS, **EXPECTED)
+    )
+
+
+def test_missing_pandas_cells_are_named():
+    pd = pytest.importorskip("pandas")
+    with pytest.raises((TypeError, ValueError), match="terminated"):
+        from_rows(terminated=pd.array([False, None, False, False, True], "boolean"))
+    with pytest.raises(ValueError, match=r"episode_ids.*row 1"):
+        from_rows(episode_ids=pd.array(["a", None, "b", "b", "b"], "string"))

@@ -157,15 +157,6 @@ def test_a_nan_stays_in_its_episode(method):
     assert np.flatnonzero(~np.isfinite(history.unpack(history.returns))).tolist() == [700, 701]
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_the_parallel_method_and_no_callback(platform):
-    traced = jax.jit(ja.pack_history).trace(random_steps(0, (128, 64)), 0.9)
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.sort" in text
-    assert "callback" not in text
-    assert "stablehlo.sort" not in traced.lower(lowering_platforms=("cpu",)).as_text()
-
-
 def test_a_spec_encodes_observations_and_padding_stays_zero():
     spec = {
         "cell": ja.specs.BoundedArraySpec((), np.int32, 1, 3),

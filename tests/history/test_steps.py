@@ -22,8 +22,8 @@ def test_members_follow_the_runs(shape, first):
         interrupted[run[-1]] = not steps.terminated[run[-1]]
         for index, row in enumerate(run):
             position[row] = index
-    found = jax.jit(lambda s: (s.position, s.interrupted))(steps)
-    chex.assert_trees_all_equal(found, (position, interrupted))
+    found = jax.jit(lambda s: (s.position, s.interrupted, s.starts))(steps)
+    chex.assert_trees_all_equal(found, (position, interrupted, steps.valid & (position == 0)))
 
     flat = jax.jit(ja.Steps.flatten)(steps)
     before, after = ([[s.action[r] for r in run] for run in runs_of(s)] for s in (steps, flat))
@@ -67,6 +67,7 @@ def test_successors_never_cross_an_end():
         ({"observation": {"eye": np.zeros((2, 4))}}, r"observation\['eye'\].*\(3,\).*\(2, 4\)"),
         ({"observation": np.zeros((4, 2))}, r"observation.*final observation.*x\[:-1\]"),
         ({"reward": np.zeros((3, 1))}, r"reward.*\(3, 1\).*Drop the last axis"),
+        ({"observation": [np.arange(3.0)] * 3}, r"observation.*np\.stack"),
         ({"valid": True}, "valid.*never broadcast"),
         ({"action": np.array([0, 2**40, 0])}, "action.*fit int32"),
         ({"terminated": [0.99, 0.99, 0]}, "terminated.*not discounts"),
@@ -120,6 +121,7 @@ def test_from_episodes_names_the_episode_at_fault():
     "move",
     [
         lambda steps: ja.flatten_batch({"nested": steps}, 2)[0]["nested"],
+        lambda steps: ja.pack_history(steps, 1).trim().pack(steps),
         lambda steps: ja.minibatches(jax.random.key(0), steps, 2),
         lambda steps: next(iter(ja.ArrayDataset(steps, 6, shuffle_key=jax.random.key(0)))),
     ],

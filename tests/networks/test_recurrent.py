@@ -55,7 +55,7 @@ def test_outputs_and_gradients_equal_each_episode_alone(make, route):
         lanes = ja.to_lanes(changed, length=10, num_lanes=3)
         carry = jax.tree.map(lambda c: jnp.full((3, *c.shape), 9.0), initial)
         inputs = jnp.where(lanes.valid[..., None], lanes.observation, jnp.nan)
-        flags = {"is_first": lanes.position == 0, "valid": lanes.valid}
+        flags = {"is_first": lanes.starts, "valid": lanes.valid}
         return lanes.unpack(ja.unroll(cell, carry, inputs, initial_carry=initial, **flags)[1])
 
     def alone(params, initial, x):

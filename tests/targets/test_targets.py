@@ -218,3 +218,10 @@ def test_truncated_must_be_given_and_shapes_must_agree(target):
             call(target, inputs | {name: inputs[name][0]})
     with pytest.raises(ValueError, match=r"discount.*\[0, 1\]"):
         call(target, inputs, discount=1.5)
+
+
+@methods
+def test_a_nan_decay_stays_in_its_episode_of_a_long_stream(method):
+    inputs = random_inputs(0, (2**15,), end=0, hole=0)
+    inputs["truncated"][[9, 20]], inputs["ratios"][11] = True, np.nan
+    assert np.flatnonzero(np.isnan(call(ja.vtrace, inputs, method=method)[1])).tolist() == [10, 11]

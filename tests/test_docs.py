@@ -1,0 +1,31 @@
+"""The Python in the README and in docs/ runs, top to bottom for each page."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if PAGES[page]], ids=lambda page: page.name
+)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    code = "\n".join(PAGES[page])
+    for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env"):
+        if re.search(rf"import {library}|_{library}\(", code):
+            pytest.importorskip(library)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", page.read_text()):
+        assert (page.parent / link).exists(), link
