@@ -1,5 +1,6 @@
 """`pack_history` beside tuned NumPy and PyTorch, and how it scales."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,16 +77,20 @@ def gathers(index: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
     return [jax.lax.collapse(x, 0, 2).at[index].get(mode="promise_in_bounds") for x in arrays]
 
 
+def floor(steps: ja.Steps) -> Callable[[], Any]:
+    index = jnp.asarray(numpy_index(np.asarray(steps.terminated))[0], jnp.uint32)
+    columns = (steps.observation, steps.action, steps.reward, steps.reward + 1)
+    return lambda: gathers(index, *columns)
+
+
 def compare(name: str) -> None:
     arrays = rollout(*WORKLOADS[name])
     steps, tensors = ja.Steps(*arrays), [torch.from_numpy(x) for x in arrays]
-    index = jnp.asarray(numpy_index(arrays[-1])[0], jnp.uint32)
-    columns = (steps.observation, steps.action, steps.reward, steps.reward + 1)
     contenders = {
         "jaxagents": lambda: ja.pack_history(steps, DISCOUNT),
         "tuned NumPy": lambda: numpy_pack(*arrays),
         "PyTorch": lambda: torch_pack(*tensors),
-        "floor: the gathers alone": lambda: gathers(index, *columns),
+        "floor: the gathers alone": floor(steps),
     }
     first_call = seconds(contenders["jaxagents"])
     h = contenders["jaxagents"]()
@@ -126,6 +131,8 @@ def main() -> None:
     base = ja.Steps(*rollout(length, lanes, width, end))
     growth("pack-large, 10x the rows", base, ja.Steps(*rollout(10 * length, lanes, width, end)))
     growth("pack-large, 10x the lanes", base, ja.Steps(*rollout(length, 10 * lanes, width, end)))
+    times = race({n: floor(ja.Steps(*rollout(n * length, lanes, width, end))) for n in (1, 10)}, 5)
+    print(f"    the gathers alone, 10x the rows: {times[10] / times[1]:.1f}x time")
     size = length * lanes
     growth("pack-large, 10x the steps with one long episode", base, skewed(10 * size))
     growth("one long episode among short ones, 10x the steps", skewed(size), skewed(10 * size))
