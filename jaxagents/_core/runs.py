@@ -27,12 +27,18 @@ def preceding(x: A, fill: Any = 0) -> A:
     return xp.concatenate([xp.full_like(x[:1], fill), x[:-1]])
 
 
+def joins(valid: Array, done: Array, is_first: Array | None = None) -> Array:
+    """`[T - 1, ...]`: whether each row and the next are in one run."""
+    open_to_it = valid[1:] if is_first is None else valid[1:] & ~is_first[1:]
+    return valid[:-1] & ~done[:-1] & open_to_it
+
+
 def continues(valid: Array | None, done: Array, is_first: Array | None = None) -> Array:
     """The rows whose run goes on in the next row. Without `valid`, the end flags alone count."""
     if valid is None:
         return ~done & (_time(done) < len(done) - 1)
-    joins = valid if is_first is None else valid & ~is_first
-    return valid & ~done & following(joins)
+    joined = joins(valid, done, is_first)
+    return namespace(joined).pad(joined, [(0, min(1, len(done)))] + [(0, 0)] * (done.ndim - 1))
 
 
 def positions(valid: Array, goes_on: Array) -> Array:

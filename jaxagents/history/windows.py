@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction
 from jaxagents._core.draws import below
 from jaxagents._core.errors import PyTree, mistake, static_int
 from jaxagents._core.moving import take_rows
-from jaxagents.history.fields import FLAGS, Fields, continues
+from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, fields_of, in_lanes
 from jaxagents.targets import discounted_returns
 
@@ -48,11 +48,13 @@ def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before:
 
 
 def same_run(flags: Fields, row: int) -> jax.Array:
-    """Which rows of `[T, ...]` flags are in the same run as `row`."""
-    breaks, time = ~continues(flags), lax.broadcasted_iota(jnp.int32, flags["valid"].shape, 0)
-    first = jnp.where(breaks & (time < row), time + 1, 0).max(0, keepdims=True)
-    last = jnp.where(breaks & (time >= row), time, len(time)).min(0, keepdims=True)
-    return flags["valid"][row : row + 1] & (first <= time) & (time <= last)
+    """Which rows of `[T, B]` flags are in the same run as `row`."""
+    valid = flags["valid"]
+    joined = runs.joins(valid, flags["terminated"] | flags["truncated"], flags["is_first"])
+    time = jnp.arange(len(valid), dtype=jnp.int32)[:, None]
+    first = jnp.where(joined[:row], 0, time[1 : row + 1]).max(0, initial=0)
+    last = jnp.where(joined[row:], len(valid), time[row:-1]).min(0, initial=len(valid))
+    return (first[None] <= time) & (time <= jnp.where(valid[row], last, -1)[None])
 
 
 def n_step_transition(
