@@ -17,10 +17,15 @@ LANES, ROLLOUT, EPOCHS, MINIBATCHES = 16, 128, 4, 4
 DISCOUNT, LAMBDA, CLIP, REWARD_SCALE = 0.99, 0.95, 0.2, 0.05
 
 
+def dense(outputs, scale):
+    # Not orthogonal weights: mapped over seeds, their QR can deadlock jaxlib on few cores.
+    return nn.Dense(
+        outputs, kernel_init=nn.initializers.variance_scaling(scale**2, "fan_in", "normal")
+    )
+
+
 def mlp(outputs, scale):
-    hidden = [nn.Dense(64, kernel_init=nn.initializers.orthogonal(2**0.5)) for _ in range(2)]
-    last = nn.Dense(outputs, kernel_init=nn.initializers.orthogonal(scale))
-    return nn.Sequential([hidden[0], nn.tanh, hidden[1], nn.tanh, last])
+    return nn.Sequential([dense(64, 1.0), nn.tanh, dense(64, 1.0), nn.tanh, dense(outputs, scale)])
 
 
 actor, critic = mlp(2, 0.01), mlp(1, 1.0)
