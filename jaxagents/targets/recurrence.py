@@ -8,7 +8,6 @@ The cut is a select, not a zero decay, so a NaN stays within its run.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -22,7 +21,8 @@ from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
 
 _BLOCK = 8
-_LONG = 2**15
+_LARGE = 2**15
+_SEGMENTS = 8
 
 
 class Link(NamedTuple):
@@ -39,13 +39,17 @@ class Link(NamedTuple):
         """Rearranges the rows; a scalar decay stays as it is."""
         return Link(*(move(x) if x.ndim else x for x in self))
 
-    def row(self, t: jax.Array) -> "Link":
-        """Row `t`. An unsigned index spares the test for a negative one."""
-        return self.map(lambda x: lax.dynamic_index_in_dim(x, t, keepdims=False))
+    def row(self, t: jax.Array, axis: int = 0) -> "Link":
+        return self.map(lambda x: _row(x, t, axis))
 
     def after(self, later: "Link") -> "Link":
         """The one link that does `later`, then this."""
         return Link(self(later.term), self.decay * later.decay, self.goes_on & later.goes_on)
+
+
+def _row(x: jax.Array, t: jax.Array, axis: int = 0) -> jax.Array:
+    """An unsigned `t` spares the test for a negative one."""
+    return lax.dynamic_index_in_dim(x, t, axis, keepdims=False)
 
 
 def solve(link: Link, method: Method) -> jax.Array:
@@ -72,40 +76,47 @@ def solve(link: Link, method: Method) -> jax.Array:
 
 def _sequential(link: Link) -> jax.Array:
     """Overwrites the terms, which spares a CPU a second array."""
-    run = _one_stream if link.term.ndim == 1 and len(link.term) >= _LONG else _row_by_row
+    if link.term.size < _LARGE:
+        return _row_by_row(0, link)
     # Large problems are mapped one by one, which keeps each in the cache.
-    return (sequential_vmap(run) if link.term.size >= _LONG else run)(link)
+    return sequential_vmap(_in_segments if link.term.ndim == 1 else partial(_row_by_row, 0))(link)
 
 
-def _row_by_row(link: Link) -> jax.Array:
+def _row_by_row(axis: int, link: Link) -> jax.Array:
     def step(carry: Any, _: None) -> tuple[Any, None]:
         x, now, t = carry
         # Written before the next row is read: the other order makes XLA copy `x`.
-        x = lax.dynamic_update_index_in_dim(x, now, t, 0)
-        return (x, link._replace(term=x).row(t - 1)(now), t - 1), None
+        x = lax.dynamic_update_index_in_dim(x, now, t, axis)
+        return (x, link._replace(term=x).row(t - 1, axis)(now), t - 1), None
 
-    start = (link.term, link.term[-1], jnp.uint32(len(link.term) - 1))
-    return lax.scan(step, start, length=len(link.term))[0][0]
+    length = link.term.shape[axis]
+    start = (link.term, lax.index_in_dim(link.term, -1, axis, False), jnp.uint32(length - 1))
+    return lax.scan(step, start, length=length)[0][0]
 
 
-def _one_stream(link: Link) -> jax.Array:
-    """A block at a time. Its links are joined first, so that only one waits on the block after."""
+def _in_segments(link: Link) -> jax.Array:
+    """Solves the parts of one stream side by side, since each step waits on the one before it."""
+    length = len(link.term)
+    size = -(-length // _SEGMENTS)
+    link = link.map(lambda x: jnp.pad(x, (0, size * _SEGMENTS - length)))
+    x = _row_by_row(1, link.map(lambda x: x.reshape(_SEGMENTS, size))).ravel()
 
-    def step(size: int, carry: Any, _: None) -> tuple[Any, None]:
-        x, later, end = carry
-        t = end - size
-        block = link._replace(term=x).map(lambda y: lax.dynamic_slice_in_dim(y, t, size))
-        links = [block.map(itemgetter(i)) for i in reversed(range(size))]
-        joined = accumulate(links, lambda after, now: now.after(after))
-        x = lax.dynamic_update_slice_in_dim(x, jnp.stack([j(later) for j in joined][::-1]), t, 0)
-        return (x, lax.dynamic_index_in_dim(x, t, keepdims=False), t), None
+    # The run that crosses each joint still lacks what lies beyond it.
+    def mend(i: jax.Array, x: jax.Array) -> jax.Array:
+        joint = (_SEGMENTS - 1 - i) * size
 
-    # XLA compiles a loop to native code only while its body touches about a kilobyte.
-    size = 32 // (link.term.itemsize * (1 + link.decay.ndim))
-    count, rest = divmod(len(link.term), size)
-    carry = (link.term, jnp.zeros_like(link.term[0]), jnp.uint32(len(link.term)))
-    carry, _ = lax.scan(partial(step, size), carry, length=count)
-    return lax.scan(partial(step, 1), carry, length=rest)[0][0]
+        def add(carry: Any) -> Any:
+            x, lack, t = carry
+            lack *= link.row(t).decay
+            return lax.dynamic_update_index_in_dim(x, _row(x, t) + lack, t, 0), lack, t - 1
+
+        def lacks(carry: Any) -> jax.Array:
+            _, lack, t = carry
+            return (joint - t <= size) & link.row(t).goes_on & (lack != 0)
+
+        return lax.while_loop(lacks, add, (x, _row(x, joint), joint - 1))[0]
+
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(_SEGMENTS - 1), mend, x)[:length]
 
 
 def _parallel(link: Link) -> jax.Array:
