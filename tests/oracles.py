@@ -2,10 +2,16 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxagents as ja
 
 METHODS = ["sequential", "parallel"]
+
+
+def import_nnx():
+    """Flax NNX reaches into JAX's internals, so it may not import beside the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def random_flags(rng, shape, end=0.1, hole=0.1):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 
 import jaxagents as ja
 from tests.oracles import random_steps
@@ -63,6 +64,14 @@ def test_a_state_comes_back_equal_and_only_as_itself(name, tmp_path):
         for other in (make(0, 3), STATES["tracker" if name == "moments" else "moments"](0)):
             with pytest.raises(ValueError, match=r"shape|structure"):
                 checkpointer.restore(path, other)
+
+
+# Flax cannot save the typed key in a collector's state.
+@pytest.mark.parametrize("name", [name for name in STATES if name != "collector"])
+def test_a_state_also_goes_through_flax(name):
+    restored = serialization.from_bytes(STATES[name](1), serialization.to_bytes(STATES[name](0)))
+    assert jax.tree.structure(restored) == jax.tree.structure(STATES[name](0))
+    chex.assert_trees_all_equal(plain(restored), plain(STATES[name](0)))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.oracles import import_nnx
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
@@ -20,6 +22,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env"):
         if re.search(rf"import {library}|_{library}\(", code):
             pytest.importorskip(library)
+    if "import nnx" in code:
+        import_nnx()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     exec(compile(code, str(page), "exec"), {"__name__": "__main__"})

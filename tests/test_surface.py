@@ -1,6 +1,7 @@
 """What is public stays as it is, is documented, and is all that an import loads."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import re
@@ -9,13 +10,19 @@ import sys
 from pathlib import Path
 
 import jaxagents as ja
+from jaxagents.history.tracker import Episodes
+from jaxagents.specs.distribution_spec import Deterministic
 
 ROOT = Path(__file__).parents[1]
-MODULES = ["", ".data", ".envs", ".networks.utils", ".specs", ".utils.common", ".utils.eager_utils"]
+MODULES = ["", ".data", ".envs", ".history", ".networks", ".networks.utils", ".specs", ".targets"]
+MODULES += [".utils", ".utils.common", ".utils.eager_utils"]
 MODULES += [
     f".specs.{name}"
     for name in ("array_spec", "tensor_spec", "bandit_spec_utils", "distribution_spec")
 ]
+# Results that users read but never name.
+RESULTS = [Episodes, Deterministic]
+SETTINGS = [ja.BatchSquash, ja.ReplayBuffer]  # The data classes that users build.
 LAYERS = [{"_core"}, {"specs", "targets"}, {"history"}, {"networks", "data", "envs"}, {"utils"}]
 
 
@@ -29,9 +36,7 @@ def members(cls):
     for base in cls.__mro__:
         if base.__module__.startswith("jaxagents"):
             yield from (
-                n
-                for n in [*vars(base), *inspect.get_annotations(base)]
-                if not n.startswith(("_", "tree_"))
+                n for n in [*vars(base), *inspect.get_annotations(base)] if not n.startswith("_")
             )
 
 
@@ -49,7 +54,7 @@ def surface():
             else:
                 # States and results are handed out, not constructed.
                 built = not issubclass(value, tuple | Exception | ja.Lanes)
-                built &= not hasattr(value, "_flax_dataclass")
+                built &= not (dataclasses.is_dataclass(value) and value not in SETTINGS)
                 built &= not getattr(value, "_is_protocol", False)
                 yield path + (signature(value) if built else "")
                 for member in sorted(set(members(value))):
@@ -57,6 +62,8 @@ def surface():
                     own = inspect.isroutine(found) and found.__module__.startswith("jaxagents")
                     yield f"{path}.{member}" + (signature(found) if own else "")
             seen.add(id(value))
+    for result in RESULTS:
+        yield from (f"<{result.__name__}>.{member}" for member in sorted(set(members(result))))
 
 
 def test_the_public_surface_is_pinned():
@@ -90,6 +97,7 @@ def test_importing_loads_no_optional_library_and_starts_no_back_end():
     script = """
 import sys, jax, jaxagents
 optional = "gymnax gymnasium minari dm_env distrax torch tqdm pandas h5py pyarrow google.protobuf"
+optional += " flax.nnx"
 assert not set(optional.split()) & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has started.
 assert len(jax.devices("cpu")) == 3

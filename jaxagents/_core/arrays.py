@@ -43,6 +43,15 @@ def as_array(value: Any, name: str) -> Array:
     return narrow
 
 
+def as_real(value: Any, name: str) -> Array:
+    """`as_array`, refusing the complex numbers that a cast to floats would halve."""
+    array = as_array(value, name)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        fix = "Split complex numbers into their real and imaginary parts."
+        raise TypeError(mistake(name, "real numbers", array.dtype, fix))
+    return array
+
+
 def as_arrays(tree: PyTree, name: str) -> PyTree:
     """`as_array` on every leaf."""
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
@@ -103,7 +112,7 @@ def as_fraction(value: Any, name: str, valid: Any = None) -> Any:
     """Checks that a discount or the like lies in [0, 1], wherever it is concrete and `valid`."""
     if isinstance(value, int | float) and 0 <= value <= 1:
         return float(value)
-    array = as_array(value, name)
+    array = as_real(value, name)
     if not isinstance(array, jax.core.Tracer):
         numbers = np.asarray(array)
         wrong = (

@@ -53,6 +53,9 @@ class Collector:
         info_fn: Picks what to keep of one lane's `info`; by default nothing.
     """
 
+    num_envs: int
+    action_spec: PyTree
+
     def __init__(
         self,
         reset: Callable[..., Any],
@@ -86,10 +89,8 @@ class Collector:
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         """Starts an episode in every lane."""
         key, reset_key = jax.random.split(key)
-        keys, elapsed = (
-            jax.random.split(reset_key, self.num_envs),
-            jnp.zeros(self.num_envs, jnp.int32),
-        )
+        keys = jax.random.split(reset_key, self.num_envs)
+        elapsed = jnp.zeros(self.num_envs, jnp.int32)
         env_state, observation = jax.vmap(self._reset, (0, None))(keys, env_params)
         action = specs.zero_spec_nest(self.action_spec, (self.num_envs,))
         pairs = jnp.stack([keys, keys], 1)

@@ -1,5 +1,6 @@
 """Collecting from a Gymnasium vector environment, on the host, in any auto-reset mode."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,20 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_array, as_arrays, check_like
 from jaxagents._core.errors import PyTree, mistake, require_concrete, static_int
 from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
+from jaxagents._core.pytrees import pytree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history import Steps
 
 _TRACEABLE = "Jit the update alone, or use a JAX environment with ja.envs.Collector."
 
 
-@struct.dataclass
+@pytree
+@dataclasses.dataclass(frozen=True)
 class GymnasiumState:
     """Single-use, since the environment's own state is hidden in it and moves on."""
 
@@ -38,6 +40,10 @@ class GymnasiumCollector:
     takes one random step and resets again.
     """
 
+    num_envs: int
+    observation_spec: PyTree
+    action_spec: PyTree
+
     def __init__(self, vector_env: Any, *, info_fn: Callable[[Any], PyTree] | None = None) -> None:
         vector = import_optional("gymnasium", "GymnasiumCollector").vector
         if not isinstance(vector_env, vector.VectorEnv):
@@ -51,7 +57,7 @@ class GymnasiumCollector:
             raise ValueError(mistake("vector_env", "an auto-reset mode", None, fix))
         self._mode = vector.AutoresetMode(mode).name
         self._env, self._info_fn, self._stamp = vector_env, info_fn, 0
-        self.num_envs: int = vector_env.num_envs
+        self.num_envs = vector_env.num_envs
         self.observation_spec = specs.from_gymnasium(vector_env.single_observation_space)
         self.action_spec = specs.from_gymnasium(vector_env.single_action_space)
 

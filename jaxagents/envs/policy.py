@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, struct
+from flax import struct
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays, check_leading
 from jaxagents._core.errors import PyTree, is_traced, mistake
 from jaxagents._core.masking import mask
+from jaxagents._core.optional import is_nnx_type
 from jaxagents.specs.nests import beside
 
 
@@ -53,7 +54,7 @@ def next_timestep(observation: PyTree, is_first: Any, valid: Any, row: dict[str,
 def check_policy(policy: Policy) -> None:
     """A policy is compiled once, so it cannot own weights that change in place."""
     for part in (policy, getattr(policy, "__self__", None), *getattr(policy, "args", ())):
-        if isinstance(part, nnx.Module) and not is_traced(part):
+        if is_nnx_type(type(part), "Module") and not is_traced(part):
             found = f"one bound to an NNX {type(part).__name__}, whose weights would go stale"
             fix = "Pass the module as policy_state."
             raise TypeError(mistake("policy", "a plain function", found, fix))

@@ -6,7 +6,15 @@ import jax
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import Array, as_array, as_flags, check_leading, check_shape, namespace
+from jaxagents._core.arrays import (
+    Array,
+    as_array,
+    as_flags,
+    as_real,
+    check_leading,
+    check_shape,
+    namespace,
+)
 from jaxagents._core.errors import PyTree, mistake
 
 Fields = dict[str, Any]
@@ -24,7 +32,7 @@ def checked(fields: Fields) -> Fields:
     for name in ("reward", "terminated"):
         if fields[name] is None:
             raise TypeError(mistake(name, "one value a step", None))
-    reward = _leaf(fields["reward"], "reward")
+    reward = _leaf(fields["reward"], "reward", as_real)
     out: Fields = dict.fromkeys(FIELDS) | {"reward": reward}
     for name in FLAGS:
         if fields[name] is not None:
@@ -76,17 +84,21 @@ def continues(fields: Fields) -> Array:
     return runs.continues(fields["valid"], done, fields["is_first"])
 
 
-def is_first_of(fields: Fields, fresh: Any = True) -> Array:
-    """`is_first` as given, or derived; a lane that is not `fresh` carries an episode on."""
+def interrupted(fields: Fields) -> Array:
+    """The last row of each run that did not terminate."""
+    return fields["valid"] & ~fields["terminated"] & ~continues(fields)
+
+
+def is_first_of(fields: Fields) -> Array:
+    """`is_first` as given, or derived."""
     if fields["is_first"] is not None:
         return fields["is_first"]
-    return runs.episode_starts(fields["valid"], fields["terminated"] | fields["truncated"], fresh)
+    return runs.episode_starts(fields["valid"], fields["terminated"] | fields["truncated"])
 
 
 def sealed(fields: Fields) -> Fields:
     """Writes every boundary into the flags, so that the runs stay apart wherever they are moved."""
-    interrupted = fields["valid"] & ~fields["terminated"] & ~continues(fields)
-    truncated = fields["truncated"] | interrupted
+    truncated = fields["truncated"] | interrupted(fields)
     return fields | {"truncated": truncated, "is_first": is_first_of(fields)}
 
 

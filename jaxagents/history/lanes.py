@@ -26,6 +26,9 @@ class Lanes(Steps):
     _source: jax.Array
     _shape: tuple[int, ...]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(mistake("Lanes", "ones from to_lanes", "a direct call", "Build ja.Steps."))
+
     @property
     def segment_ids(self) -> jax.Array:
         """Numbers each lane's runs from 1, with 0 for padding. Attend where the ids are equal."""

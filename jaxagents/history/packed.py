@@ -10,11 +10,11 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxagents._core.arrays import as_arrays, check_leading, same_structure
 from jaxagents._core.errors import PyTree, is_traced, mistake, require_concrete
 from jaxagents._core.moving import put_rows, settled, take_rows
+from jaxagents._core.pytrees import STATIC, pytree
 
 FEATURES = ("batch_sizes", "observation_features", "actions", "rewards", "returns")
 
@@ -47,7 +47,8 @@ class PackedHistoryFeaturesView(Protocol):
     def device(self) -> Any: ...
 
 
-@struct.dataclass(eq=False, repr=False)
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PackedHistoryFeatures:
     """Episodes in packed order: every first step, then every second step, longest episode first.
 
@@ -64,8 +65,8 @@ class PackedHistoryFeatures:
     _source: jax.Array
     _batch_sizes: jax.Array
     _values: dict[str, PyTree]
-    features: tuple[str, ...] = struct.field(pytree_node=False)
-    _shape: tuple[int, ...] = struct.field(pytree_node=False)
+    features: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    _shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     @property
     def observation_features(self) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import Array, as_array, as_arrays, as_fraction, check_shape, sum_dtype
+from jaxagents._core.arrays import Array, as_arrays, as_fraction, as_real, check_shape, sum_dtype
 from jaxagents._core.errors import PyTree, mistake, require_concrete
 from jaxagents._core.masking import mask
 from jaxagents._core.methods import Method, check_method
@@ -60,7 +60,7 @@ def pack_history(
     inputs = (
         steps,
         discount,
-        None if next_values is None else as_array(next_values, "next_values"),
+        None if next_values is None else as_real(next_values, "next_values"),
     )
     if device is not None:
         require_concrete(inputs, "device=", "Leave it out, and place the jitted call's inputs.")
@@ -121,8 +121,7 @@ def _returns(
     dtype = sum_dtype(steps.reward)
     term, discount = steps.reward.astype(dtype), discount.astype(dtype)
     if next_values is not None:
-        interrupted = steps.valid & ~steps.terminated & ~goes_on
-        term += discount * mask(interrupted, next_values.reshape(term.shape).astype(dtype))
+        term += discount * mask(steps.interrupted, next_values.reshape(term.shape).astype(dtype))
     return solve(Link(term, discount, jnp.asarray(goes_on)), method)
 
 

@@ -12,8 +12,8 @@ from flax import struct
 
 from jaxagents._core.arrays import (
     as_array,
-    as_arrays,
     as_flags,
+    as_real,
     check_leading,
     check_shape,
     same_structure,
@@ -118,7 +118,8 @@ class RunningMoments:
 
 
 def _floats(x: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, sum_dtype(leaf)), as_arrays(x, "x"))
+    leaves = [as_real(leaf, path) for path, leaf in named_leaves(x, "x")]
+    return jax.tree.unflatten(jax.tree.structure(x), [jnp.asarray(y, sum_dtype(y)) for y in leaves])
 
 
 def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:

@@ -5,19 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import FrozenInstanceError
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 from jax.typing import ArrayLike
 
 from jaxagents._core import runs
 from jaxagents._core.errors import PyTree, mistake
 from jaxagents._core.masking import mask
+from jaxagents._core.pytrees import serializable
 from jaxagents.history.episodes import concatenate
-from jaxagents.history.fields import FIELDS, Fields, checked, continues, is_first_of, sealed
+from jaxagents.history.fields import (
+    FIELDS,
+    Fields,
+    checked,
+    continues,
+    interrupted,
+    is_first_of,
+    sealed,
+)
 from jaxagents.history.logs import from_columns
 
 S = TypeVar("S", bound="Steps")
@@ -74,8 +83,8 @@ class Steps:
         given += (next_observation, valid, is_first, extras, info)  # type: ignore[assignment]
         vars(self).update(checked(dict(zip(FIELDS, given, strict=True))))
 
-    @classmethod
-    def from_episodes(cls, episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
+    @staticmethod
+    def from_episodes(episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
         """Lays `[T_i]` episodes end to end as `[N]` steps, padded with invalid rows to `capacity`.
 
         Each interrupted end is marked truncated. One `capacity` means one compilation downstream.
@@ -84,11 +93,10 @@ class Steps:
         for number, episode in enumerate(episodes):
             if not isinstance(episode, Steps):
                 raise TypeError(mistake(f"episode {number}", "Steps", type(episode).__name__))
-        return cls(**concatenate([fields_of(each) for each in episodes], capacity))
+        return Steps(**concatenate([fields_of(each) for each in episodes], capacity))
 
-    @classmethod
+    @staticmethod
     def from_flat(
-        cls,
         observation: PyTree,
         action: PyTree,
         reward: ArrayLike | Sequence[float],
@@ -122,7 +130,7 @@ class Steps:
         columns |= {"terminated": terminated, "truncated": truncated}
         columns |= {"next_observation": next_observation, "extras": extras}
         marks = {"lengths": lengths, "episode_starts": episode_starts, "episode_ids": episode_ids}
-        return cls(**from_columns(columns, marks, episode_terminated, includes_final_observation))
+        return Steps(**from_columns(columns, marks, episode_terminated, includes_final_observation))
 
     @property
     def is_first(self) -> jax.Array:
@@ -133,7 +141,7 @@ class Steps:
     @property
     def interrupted(self) -> jax.Array:
         """The last row of each run that did not terminate. Pass it to a target as `truncated=`."""
-        return self.valid & ~self.terminated & ~continues(_timed(self))
+        return jnp.asarray(interrupted(_timed(self)))
 
     @property
     def starts(self) -> jax.Array:
@@ -218,7 +226,7 @@ def _timed(steps: Steps) -> Fields:
     return fields_of(steps)
 
 
-def unchecked(cls: type[S], attributes: Fields) -> S:
+def unchecked(cls: type[S], attributes: Fields | Iterable[tuple[str, Any]]) -> S:
     """Builds steps from anything, as unflattening must."""
     steps = object.__new__(cls)
     vars(steps).update(attributes)
@@ -227,29 +235,22 @@ def unchecked(cls: type[S], attributes: Fields) -> S:
 
 def register(cls: type[Steps], leaves: tuple[str, ...], static: tuple[str, ...] = ()) -> None:
     """Makes `cls` a pytree, which Flax can also serialise."""
-    keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
+    keys, names = [jax.tree_util.GetAttrKey(name) for name in leaves], leaves + static
+    pick, count = itemgetter(*names), len(leaves)
 
-    def flatten(steps: Steps) -> tuple[list[Any], tuple[Any, ...]]:
-        held = vars(steps)
-        return [held[name] for name in leaves], tuple(held[name] for name in static)
+    def flatten(steps: Steps) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        held = pick(vars(steps))
+        return held[:count], held[count:]
 
     def flatten_with_keys(steps: Steps) -> tuple[list[Any], tuple[Any, ...]]:
         children, aux = flatten(steps)
         return list(zip(keys, children, strict=True)), aux
 
     def unflatten(aux: Any, children: Iterable[Any]) -> Steps:
-        return unchecked(cls, dict(zip(static + leaves, (*aux, *children), strict=True)))
-
-    def named(steps: Steps) -> Fields:
-        return {name: vars(steps)[name] for name in leaves}
-
-    def restore(steps: Steps, state: Fields) -> Steps:
-        return unchecked(cls, vars(steps) | serialization.from_state_dict(named(steps), state))
+        return unchecked(cls, zip(names, (*children, *aux), strict=True))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-    serialization.register_serialization_state(
-        cls, lambda steps: serialization.to_state_dict(named(steps)), restore
-    )
+    serializable(cls)
 
 
 register(Steps, FIELDS)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxagents._core.errors import static_int
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
+from jaxagents._core.pytrees import pytree
 from jaxagents.history.steps import Steps, fields_of, in_lanes
 
 
@@ -22,7 +23,8 @@ class Episodes(NamedTuple):
     valid: jax.Array
 
 
-@struct.dataclass
+@pytree
+@dataclasses.dataclass(frozen=True)
 class EpisodeTracker:
     """Carries each lane's unfinished episode from one rollout to the next.
 

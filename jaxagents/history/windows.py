@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction
-from jaxagents._core.draws import below
+from jaxagents._core.draws import as_key, below
 from jaxagents._core.errors import PyTree, mistake, static_int
 from jaxagents._core.moving import take_rows
 from jaxagents.history.fields import FLAGS, Fields
@@ -24,7 +24,7 @@ def sample_windows(
     A window is padded, with `valid=False` and zeros, where its run ends first or starts later.
     `before` is for frame stacks and burn-in. Windows keep their source's flags.
     """
-    return _sample(key, in_lanes(steps), *window_sizes(num_windows, length, before))
+    return _sample(as_key(key, "key"), in_lanes(steps), *window_sizes(num_windows, length, before))
 
 
 def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, int]:
@@ -39,7 +39,7 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
     shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
-    draws = below(key, seen[-1:].sum(), num_windows)[None]
+    draws = below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
     offsets = jnp.arange(-before, length)[:, None]
     source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)

@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.pytrees import pytree, serializable
 from jaxagents.specs.nests import map_beside
 
 __all__ = [
@@ -110,23 +110,14 @@ _TRACEABLE = jax.Array | np.ndarray | np.floating | float
 
 
 def _register(cls: type[DistributionSpec]) -> None:
-    def traced(spec: DistributionSpec) -> dict[str, Any]:
-        return {key.key: value for key, value in spec._flatten()[0]}
-
-    def restore(spec: DistributionSpec, state: Any) -> DistributionSpec:
-        values = serialization.from_state_dict(traced(spec), state)
-        return cls._unflatten(spec._flatten()[1], values.values())
-
     jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
-    serialization.register_serialization_state(
-        cls, lambda spec: serialization.to_state_dict(traced(spec)), restore
-    )
+    serializable(cls)
 
 
 _register(DistributionSpec)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deterministic:
     """A point mass at `loc`, element by element, with the usual methods of a distribution."""

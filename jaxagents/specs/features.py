@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import Array, as_array
+from jaxagents._core.arrays import Array, as_real
 from jaxagents._core.errors import PyTree, is_traced, mistake, named_leaves
 from jaxagents.specs import bounds
 from jaxagents.specs.conformance import within
@@ -39,7 +39,7 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
     """
     if spec is None:
         raise TypeError(mistake("spec", "a nest of specs", None, "Describe each leaf with a spec."))
-    leaves = [(path, leaf, _as_real(value, path)) for path, leaf, value in beside(spec, values)]
+    leaves = [(path, leaf, as_real(value, path)) for path, leaf, value in beside(spec, values)]
     batch = check_one_batch([(path, batch_shape(leaf, x.shape, path)) for path, leaf, x in leaves])
     columns = [
         _one_hot(leaf, x, len(batch), path) if chosen else _flat(x, len(batch))
@@ -50,7 +50,7 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
 
 def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax.Array:
     """Flattens and casts every leaf, keeping its first `outer_rank` axes: the rule with no spec."""
-    leaves = [(path, _as_real(leaf, path)) for path, leaf in named_leaves(values, name)]
+    leaves = [(path, as_real(leaf, path)) for path, leaf in named_leaves(values, name)]
     if outer_rank and not leaves:
         raise ValueError(mistake(name, "an array to take the batch shape from", "none"))
     for path, x in leaves:
@@ -58,14 +58,6 @@ def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax
             raise ValueError(mistake(path, f"at least {outer_rank} axes", f"shape {x.shape}"))
     batch = check_one_batch([(path, x.shape[:outer_rank]) for path, x in leaves])
     return _join([_flat(x, outer_rank) for _, x in leaves], batch)
-
-
-def _as_real(value: Any, path: str) -> Array:
-    array = as_array(value, path)
-    if not (bounds.is_whole(array.dtype) or bounds.is_float(array.dtype)):
-        fix = "Split a complex leaf into its real and imaginary parts."
-        raise TypeError(mistake(path, "real numbers", array.dtype, fix))
-    return array
 
 
 def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.pytrees import one_level
 from jaxagents.specs.classes import Spec
 from jaxagents.specs.shapes import batch_shape, check_one_batch
 
@@ -50,12 +51,6 @@ def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyT
     return jax.tree.map(function, specs, *rest, is_leaf=is_spec)
 
 
-def children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """One level of a pytree: its (key, child) pairs, and the structure that rebuilds it."""
-    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return [(path[0], child) for path, child in pairs if path], structure
-
-
 def _alike(a: Any, b: Any) -> bool:
     # By name, since a spec file gives a namedtuple back as a new class.
     mappings = isinstance(a, Mapping) and isinstance(b, Mapping)
@@ -87,9 +82,9 @@ def map_beside(
     if not _alike(spec, values):
         report(TypeError(mistake(name, f"a {type(spec).__name__}", type(values).__name__, fix)))
         return values
-    pairs, structure = children(values)
+    pairs, structure = one_level(values)
     found = {str(key): child for key, child in pairs}
-    due = {str(key): child for key, child in children(spec)[0]}
+    due = {str(key): child for key, child in one_level(spec)[0]}
     for key in found:
         if key not in due:
             report(ValueError(mistake(name + key, "nothing", "a value with no spec", fix)))

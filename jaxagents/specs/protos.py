@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.pytrees import one_level
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
 from jaxagents.specs.messages import DTYPES, protobuf, structured_value_class
-from jaxagents.specs.nests import children, is_bounded, is_spec, not_a_spec
+from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
 from jaxagents.specs.transforms import at_path
 
 MAX_BYTES = 64 * 2**20
@@ -86,7 +87,7 @@ def _write(node: Any, message: Any, path: str, depth: int) -> None:
             _write(child, sequence.values.add(), f"{path}[{index}]", depth + 1)
     else:
         message.named_tuple_value.name = type(node).__name__
-        for key, child in children(node)[0]:
+        for key, child in one_level(node)[0]:
             if not isinstance(key, jax.tree_util.GetAttrKey):
                 expected = "a dict, a list, a tuple or a class with named fields"
                 raise TypeError(mistake(path, expected, type(node).__name__))

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import serialization
+
+from jaxagents._core.pytrees import serializable
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -51,4 +52,4 @@ def register(cls: type) -> None:
     jax.tree_util.register_pytree_node(
         cls, lambda spec: ((), _TreeKey(spec)), lambda key, _: key.spec
     )
-    serialization.register_serialization_state(cls, lambda _: {}, lambda spec, _: spec)
+    serializable(cls)

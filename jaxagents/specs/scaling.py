@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_array
+from jaxagents._core.arrays import as_real
 from jaxagents._core.errors import PyTree, is_traced, mistake
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, map_beside, outer_rank
@@ -38,7 +38,7 @@ def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:
         low, high = _scalable_bounds(leaf, path)
-        x = jnp.asarray(_as_real(value, path), low.dtype)
+        x = jnp.asarray(as_real(value, path), low.dtype)
         point = low == high
         return jnp.where(point, 0, (x - low) / np.where(point, 1, high - low) * 2 - 1)
 
@@ -59,7 +59,7 @@ def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:
         low, high = _scalable_bounds(leaf, path)
-        unit = _as_real(value, path)
+        unit = as_real(value, path)
         share = _between((jnp.asarray(unit, low.dtype) + 1) / 2, 0, 1)
         x = _between(low * (1 - share) + high * share, low, high)
         if bounds.is_whole(leaf.dtype):
@@ -72,13 +72,6 @@ def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
     return map_beside(scale, spec, values)
 
 
-def _as_real(value: Any, path: str) -> Any:
-    array = as_array(value, path)
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(mistake(path, "real numbers", array.dtype, "Complex ones have no order."))
-    return array
-
-
 def _between(x: Any, low: Any, high: Any) -> jax.Array:
     """A clip whose gradient at a bound is whole, where `jnp.clip` would halve it."""
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
@@ -86,7 +79,7 @@ def _between(x: Any, low: Any, high: Any) -> jax.Array:
 
 def _clip(path: str, spec: Any, value: Any) -> jax.Array:
     dtype = bounds.canonical(spec.dtype)
-    x = jnp.asarray(_as_real(value, path))
+    x = jnp.asarray(as_real(value, path))
     low, high = bounds.bounds_of(spec, dtype, path)
     if not bounds.is_whole(dtype):
         return _between(x.astype(dtype), low, high) if is_bounded(spec) else x.astype(dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_array, as_flags, as_fraction, check_shape, sum_dtype
+from jaxagents._core.arrays import as_array, as_flags, as_fraction, as_real, check_shape, sum_dtype
 from jaxagents._core.errors import mistake
 from jaxagents._core.methods import Method, check_method
 from jaxagents.targets import recurrence
@@ -62,10 +62,8 @@ def evaluate(
     for name, value in numbers.items():
         if name in _FRACTIONS:
             numbers[name] = as_fraction(value, name, given.get("valid"))
-        else:
-            numbers[name] = (
-                value if name in _CLIPS and isinstance(value, float) else as_array(value, name)
-            )
+        elif not (name in _CLIPS and isinstance(value, float)):
+            numbers[name] = as_real(value, name)
     for name, value in (given | numbers).items():
         if name not in _FRACTIONS + _CLIPS or jnp.ndim(value):
             check_shape(value, name, shape, "rewards")

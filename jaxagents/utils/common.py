@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from jaxagents._core.errors import mistake
-from jaxagents.utils import _nnx
-from jaxagents.utils._jit import Jitted, check_options
+from jaxagents.utils import lifting
+from jaxagents.utils.jitted import Jitted, check_options
 
 __all__ = ["function_in_tf1"]
 
@@ -59,7 +59,7 @@ def function_in_tf1(*args: Any, **options: Any) -> Any:
 def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     if inspect.ismethod(function):
         return types.MethodType(_method(function.__func__, options), function.__self__)
-    if _nnx.is_nnx(function) or (
+    if lifting.is_nnx(function) or (
         not inspect.isroutine(function) and inspect.isfunction(type(function).__call__)
     ):
         return types.MethodType(_method(type(function).__call__, options), function)
@@ -84,7 +84,7 @@ def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[.
     pinned: list[Any] = []
 
     def jitted_for(owner: Any) -> Jitted:
-        if _nnx.is_nnx(owner):
+        if lifting.is_nnx(owner):
             return shared
         if id(owner) not in own:
             own[id(owner)] = Jitted(function, options, is_method=True)
@@ -100,5 +100,5 @@ def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[.
     def compiled(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return jitted_for(owner)(owner, args, kwargs)
 
-    _nnx.COMPILED_METHODS.add(compiled)
+    lifting.COMPILED_METHODS.add(compiled)
     return compiled

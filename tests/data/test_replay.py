@@ -176,3 +176,16 @@ def test_bad_input_is_named_and_leaves_the_state_whole():
     with pytest.raises(ValueError, match="priority_exponent"):
         buffer.set_priorities(state, None, [1.0])
     assert pairs(buffer, state) == {(1, 2)}
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "philox2x32"])
+def test_any_kind_of_key_draws_afresh_and_a_seed_is_refused(impl):
+    buffer, state = filled(range(1000), 1000)
+    keys = [jax.random.key(0, impl=impl), jax.random.key(1, impl=impl)]
+    keys += list(jax.random.split(keys[0]))
+    draws = np.concatenate(
+        [buffer.sample(state, key, num_windows=250, length=1).steps.action[0] for key in keys]
+    )
+    assert 590 < len(np.unique(draws)) < 675  # 1000 (1 - 1/e), within four deviations.
+    with pytest.raises(TypeError, match="key: expected a random key"):
+        buffer.sample(state, 0, num_windows=1, length=1)

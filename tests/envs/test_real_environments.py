@@ -3,9 +3,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxagents as ja
+from tests.oracles import import_nnx
 
 
 def random_policy(collector):
@@ -115,6 +115,8 @@ def test_a_wrong_environment_is_named():
 
 
 def test_a_policy_whose_weights_would_go_stale_is_refused():
+    nnx = import_nnx()
+
     class Agent(nnx.Module):
         def __init__(self):
             self.size = nnx.Param(jnp.ones(2))

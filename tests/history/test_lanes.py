@@ -64,3 +64,9 @@ def test_a_run_that_does_not_fit_is_an_error(wrap, length, message):
     steps = ja.Steps.from_episodes([episode([1, 2]), episode([3, 4, 5])])
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
         jax.block_until_ready(wrap(lambda s: ja.to_lanes(s, length=length, num_lanes=1))(steps))
+
+
+def test_lanes_come_from_to_lanes_alone():
+    with pytest.raises(TypeError, match="to_lanes"):
+        ja.Lanes(None, None, [1.0], [True])
+    assert type(ja.Lanes.from_flat(None, None, [1.0], lengths=[1])) is ja.Steps

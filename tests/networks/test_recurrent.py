@@ -4,10 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import jaxagents as ja
-from tests.oracles import random_steps, runs_of
+from tests.oracles import import_nnx, random_steps, runs_of
 
 KEY = jax.random.key(0)
 
@@ -35,6 +34,7 @@ def linen_gru():
 
 
 def nnx_lstm():
+    nnx = import_nnx()
     return lambda module: module, (
         nnx.LSTMCell(3, 4, rngs=nnx.Rngs(0)),
         (jnp.ones(4), jnp.zeros(4)),

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, serialization, struct
+from flax import serialization, struct
 
 from jaxagents import specs
 from jaxagents.specs import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
+from tests.oracles import import_nnx
 
 both_bounded = pytest.mark.parametrize("bounded", [BoundedArraySpec, BoundedTensorSpec])
 
@@ -164,6 +165,8 @@ def test_a_spec_survives_flax_serialization():
 
 
 def test_a_spec_can_be_an_attribute_of_an_nnx_module():
+    nnx = import_nnx()
+
     class Head(nnx.Module):
         def __init__(self):
             self.spec = BoundedTensorSpec((), np.float32, 0, 2)

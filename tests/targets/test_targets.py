@@ -96,7 +96,7 @@ def test_equals_its_definition(target, method, x64):
 
 @methods
 @pytest.mark.parametrize(
-    "shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (1500, 3), (13, 700)]
+    "shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (40, 900), (1500, 3), (13, 700)]
 )
 @pytest.mark.parametrize("per_step", [False, True])
 def test_every_loop_shape(shape, method, per_step):
@@ -225,3 +225,32 @@ def test_a_nan_decay_stays_in_its_episode_of_a_long_stream(method):
     inputs = random_inputs(0, (2**15,), end=0, hole=0)
     inputs["truncated"][[9, 20]], inputs["ratios"][11] = True, np.nan
     assert np.flatnonzero(np.isnan(call(ja.vtrace, inputs, method=method)[1])).tolist() == [10, 11]
+
+
+@pytest.mark.parametrize("length", [2**15, 2**15 + 5])
+@pytest.mark.parametrize("discount", [1.0, 0.5, 0.0])
+def test_runs_that_cross_the_joints_of_a_long_stream(length, discount):
+    """It is solved in eight parts. Runs end just before, at and just after joints, and span one."""
+    ends, size = np.zeros(length, bool), -(-length // 8)
+    ends[[size - 2, 2 * size - 1, 3 * size, 6 * size + 9, -1]] = True
+    last = np.flatnonzero(ends)
+    left = last[np.searchsorted(last, np.arange(length))] + 1 - np.arange(length)
+    expected = left if discount == 1 else (1 - discount**left) / (1 - discount)
+    options = dict(discount=discount, terminated=ends, truncated=None, method="sequential")
+    assert_close(ja.discounted_returns(np.ones(length), **options), expected)
+    rewards = np.where(np.arange(length) == 6 * size, np.nan, 1)
+    spoiled = np.flatnonzero(np.isnan(ja.discounted_returns(rewards, **options)))
+    assert spoiled.tolist() == list(range(3 * size + 1, 6 * size + 1))
+
+
+def test_complex_numbers_are_refused_rather_than_halved():
+    steps, odd = ja.Steps(None, None, [1.0], [True]), np.array([1j])
+    for name, use in {
+        "values": lambda: call(ja.gae, KNOWN, values=np.full(4, 1j), lambda_=1),
+        "discount": lambda: call(ja.discounted_returns, KNOWN, discount=0.5j),
+        "reward": lambda: steps.replace(reward=odd),
+        "next_values": lambda: ja.pack_history(steps, 1, next_values=odd),
+        "x": lambda: ja.masked_mean(odd, [True]),
+    }.items():
+        with pytest.raises(TypeError, match=f"{name}: expected real numbers"):
+            use()

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import errors, nnx
+from flax import errors
 
 from jaxagents.utils.common import function_in_tf1
+from tests.oracles import import_nnx
+
+nnx = import_nnx()
 
 
 class Agent(nnx.Module):

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from jaxagents._core.errors import mistake, named_leaves
-from jaxagents.utils import _nnx
-from jaxagents.utils._guard import unchanged
+from jaxagents.utils import lifting
+from jaxagents.utils.guard import unchanged
 
 _SHAPES = "JAX compiles once for each shape: pad to one, or see jax.export.symbolic_shape."
 _CONTROL_FLOW = "JAX converts no Python control flow: use jax.lax.cond, scan and while_loop."
@@ -30,7 +30,7 @@ _TENSORFLOW_OPTIONS = {
 
 # The owner and the NNX objects of the call in progress. Only a trace reads them, and as
 # arguments they would be kept alive by the jit cache.
-_CALL: ContextVar[tuple[Any, _nnx.Outside | None]] = ContextVar("call")
+_CALL: ContextVar[tuple[Any, lifting.Outside | None]] = ContextVar("call")
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -64,7 +64,7 @@ class Jitted:
     ) -> None:
         name = getattr(function, "__name__", type(function).__name__)
 
-        def traced(state: _nnx.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             owner, outside = _CALL.get()
             roots = [("self" if is_method else name, owner)]
             roots += [*named_leaves(args, "args"), *named_leaves(kwargs, "kwargs")]
@@ -88,9 +88,9 @@ class Jitted:
         self._jitted = jax.jit(traced, **_shifted(options))
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (_nnx.is_nnx(owner) or _nnx.holds_nnx((args, kwargs))):
+        if not (lifting.is_nnx(owner) or lifting.holds_nnx((args, kwargs))):
             return self._call(owner, None, None, args, kwargs)[0]
-        with _nnx.lifted(owner, args, kwargs) as (outside, state, args, kwargs):
+        with lifting.lifted(owner, args, kwargs) as (outside, state, args, kwargs):
             return outside.write_back(*self._call(outside.owner, outside, state, args, kwargs))
 
     def _call(self, owner: Any, outside: Any, state: Any, args: Any, kwargs: Any) -> Any:

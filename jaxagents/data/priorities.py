@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+
+from jaxagents._core.pytrees import pytree
 
 _FANOUT = 16
 
 
-@struct.dataclass
+@pytree
+@dataclasses.dataclass(frozen=True)
 class Priorities:
     """`levels[0]` holds each slot's weight, and each later level the sums of the one before.
 

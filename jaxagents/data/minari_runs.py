@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.runs import preceding
-from jaxagents.data._minari_spaces import cast, map_space
+from jaxagents.data.minari_spaces import cast, map_space
 from jaxagents.history.fields import Fields, continues, sealed
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs.conformance import within

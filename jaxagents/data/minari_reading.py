@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.optional import import_optional
-from jaxagents.data._minari_episodes import Episodes
+from jaxagents.data.minari_episodes import Episodes
 from jaxagents.history.steps import Steps, unchecked
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from jax.experimental import io_callback
 from jax.extend.core import get_opaque_trace_state
 
 from jaxagents._core.errors import PyTree, is_traced, mistake
-from jaxagents.data._base import DatasetIterator, is_compiling, past_the_end, require_single
-from jaxagents.data._source import SOURCES, Layout, Source, already_read
+from jaxagents.data.iterator_base import DatasetIterator, is_compiling, past_the_end, require_single
+from jaxagents.data.source import SOURCES, Layout, Source, already_read
 
 _MAP_FIX = "One over a Python iterable cannot be mapped: map over its batch, or use ArrayDataset."
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxagents._core.arrays import check_shape
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
-from jaxagents.data._minari_spaces import ARROW_STEPS, PACKAGE, cast, map_space
+from jaxagents.data.minari_spaces import ARROW_STEPS, PACKAGE, cast, map_space
 from jaxagents.history.fields import FIELDS, FLAGS, Fields
 
 # Opening an HDF5 file is slow, and keeping it open grows its cache.

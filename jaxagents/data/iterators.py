@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from jaxagents._core.errors import PyTree, mistake
-from jaxagents.data._array_dataset import ArrayDataset
-from jaxagents.data._base import DatasetIterator
-from jaxagents.data._host_iterator import open_iterable
+from jaxagents.data.array_dataset import ArrayDataset
+from jaxagents.data.host_iterator import open_iterable
+from jaxagents.data.iterator_base import DatasetIterator
 
 
 def dataset_iterator(dataset: ArrayDataset | Iterable[PyTree]) -> DatasetIterator:

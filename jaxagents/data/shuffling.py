@@ -5,25 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxagents._core.arrays import as_arrays
-from jaxagents._core.draws import below
+from jaxagents._core.draws import as_key, below
 from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
 from jaxagents._core.loops import vary_alike
 from jaxagents._core.moving import settled
-
-
-def as_key(key: Any, name: str) -> jax.Array:
-    """Returns one typed key, given a typed or a raw one."""
-    fix = "Make one with jax.random.key(seed), and use jax.vmap for several."
-    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim:
-        key = jax.random.wrap_key_data(jnp.asarray(key))
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        raise TypeError(mistake(name, "a random key", repr(key), fix))
-    if key.shape:
-        raise ValueError(mistake(name, "one key", f"keys of shape {key.shape}", fix))
-    return key
 
 
 def axis_size(tree: PyTree, axis: int) -> int:
@@ -58,7 +45,7 @@ def permutation(key: jax.Array, size: int) -> jax.Array:
 
 def _by_swapping(key: jax.Array, size: int) -> jax.Array:
     """Fisher and Yates' shuffle: linear time, where XLA's CPU sort is slow."""
-    return _insert(below(key, jnp.arange(1, size + 1), size).astype(jnp.uint32))
+    return _insert(below(key, jnp.arange(1, size + 1), size))
 
 
 # Mapped, the loop's scalar updates would become scatters, which are far slower.

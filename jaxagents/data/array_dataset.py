@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, static_int
 from jaxagents._core.masking import mask
 from jaxagents._core.moving import settled
-from jaxagents.data._base import DatasetIterator, past_the_end, require_single
-from jaxagents.data._shuffling import as_key, axis_size, permutation
+from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents.data.iterator_base import DatasetIterator, past_the_end, require_single
+from jaxagents.data.shuffling import axis_size, permutation
 
 
 @jax.tree_util.register_static
@@ -41,7 +43,7 @@ class _Plan:
         return whole + (remainder > 0 and not self.drop_remainder)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ArrayIterator(DatasetIterator):
     """The data, and a position in it."""
@@ -50,7 +52,7 @@ class ArrayIterator(DatasetIterator):
     position: jax.Array  # batches read in this epoch
     order: jax.Array | None  # this epoch's permutation
     key_data: jax.Array | None  # for the next epoch; raw, so that any checkpointer can save it
-    plan: _Plan = dataclasses.field(metadata={"static": True})
+    plan: _Plan = dataclasses.field(metadata=STATIC)
 
     def __repr__(self) -> str:
         return f"ArrayIterator(position={self.position}, num_batches={self.plan.num_batches})"
@@ -109,7 +111,6 @@ def _read(plan: _Plan, data: PyTree, position: Any, order: Any) -> tuple[jax.Arr
     return position, batch if plan.drop_remainder else (batch, valid)
 
 
-@jax.tree_util.register_pytree_node_class
 class ArrayDataset:
     """Batches along the first axis of a pytree of arrays. Read it with `dataset_iterator`.
 
@@ -163,11 +164,11 @@ class ArrayDataset:
         plan = self._start.plan
         return f"ArrayDataset({plan.size} rows, batch_size={plan.batch_size}, repeat={plan.repeat})"
 
-    def tree_flatten(self) -> tuple[tuple[ArrayIterator], None]:
-        return (self._start,), None
 
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[ArrayIterator]) -> Self:
-        dataset = object.__new__(cls)
-        (dataset._start,) = children
-        return dataset
+def _unflatten(_: None, children: Iterable[ArrayIterator]) -> ArrayDataset:
+    dataset = object.__new__(ArrayDataset)
+    (dataset._start,) = children
+    return dataset
+
+
+jax.tree_util.register_pytree_node(ArrayDataset, lambda x: ((x._start,), None), _unflatten)

@@ -1,6 +1,7 @@
 """Taking Flax NNX objects through `jax.jit`, and writing back only what changed.
 
 `nnx.jit` writes every variable back, which a closed-over module forbids under `vmap` or `grad`.
+NNX is imported only once one of its objects is met; `is_nnx_type` says why.
 """
 
 import contextlib
@@ -13,9 +14,9 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 
 from jaxagents._core.errors import PyTree, named_leaves
+from jaxagents._core.optional import is_nnx_type
 
 State = tuple[Any, list[Any]]  # a graph's structure, and its arrays
 
@@ -28,7 +29,7 @@ _COPIES: ContextVar[dict[int, Any]] = ContextVar("copies")
 
 @functools.lru_cache(maxsize=1024)
 def _is_nnx_type(cls: Any) -> bool:
-    return issubclass(cls, nnx.Pytree | nnx.Variable)
+    return is_nnx_type(cls, "Pytree", "Variable")
 
 
 def is_nnx(value: Any) -> bool:
@@ -39,6 +40,13 @@ def is_nnx(value: Any) -> bool:
 def holds_nnx(tree: PyTree) -> bool:
     """Whether an NNX object is anywhere in `tree`."""
     return any(map(is_nnx, jax.tree.leaves(tree, is_leaf=is_nnx)))
+
+
+def has_state(node: Any) -> bool:
+    """Whether an NNX object holds any array."""
+    from flax import nnx
+
+    return bool(jax.tree.leaves(nnx.state([node])))
 
 
 def current(node: Any) -> Any:
@@ -91,11 +99,13 @@ class _Contents:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    return node.get_metadata() if isinstance(node, nnx.Variable) else vars(node)
+    return node.get_metadata() if is_nnx_type(type(node), "Variable") else vars(node)
 
 
 def _mark_arrays_as_data(node: Any) -> None:
     """Flax can take a new attribute that is traced for a static one, which would leak it."""
+    from flax import nnx
+
     if isinstance(node, nnx.Pytree):
         for name, value in list(vars(node).items()):
             if any(isinstance(leaf, jax.core.Tracer) for leaf in _Contents(value).leaves):
@@ -132,6 +142,8 @@ class Outside:
         self, state: State, run: Callable[..., Any], args: PyTree, kwargs: PyTree
     ) -> tuple[PyTree, _Changes]:
         """Traces `run(owner, args, kwargs)` on copies of the objects, and notes what it changes."""
+        from flax import nnx
+
         with nnx.merge_context(_TAG, True) as merging:
             owner, objects = merging.unflatten(*state)
             copies = [merging.index_ref[i] for i in range(len(self.nodes))]
@@ -168,6 +180,8 @@ class Outside:
 
     def write_back(self, result: PyTree, changes: _Changes) -> PyTree:
         """Updates the caller's objects, and returns the function's own result."""
+        from flax import nnx
+
         # Variables go first: a transform that forbids the update then leaves no module half built.
         for index, metadata in changes.metadata.items():
             self.nodes[index].set_metadata(dict(metadata.items))
@@ -181,6 +195,8 @@ class Outside:
 @contextlib.contextmanager
 def lifted(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[Outside, State, Any, Any]]:
     """Splits the NNX objects off a call as one graph, so that what they share stays shared."""
+    from flax import nnx
+
     owner = current(owner)
     objects: list[Any] = []
     bare_args, bare_kwargs = _take_out((args, kwargs), objects)

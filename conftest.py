@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from tests.oracles import import_nnx
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 
@@ -8,3 +10,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 def x64(request):
     with jax.enable_x64(request.param):
         yield request.param
+
+
+def pytest_runtest_setup(item):
+    if isinstance(item, pytest.DoctestItem) and "import nnx" in item.dtest.docstring:
+        import_nnx()

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxagents._core.errors import PyTree, mistake, named_leaves, require_concrete
 from jaxagents._core.optional import import_optional
-from jaxagents.data._minari_runs import Runs
-from jaxagents.data._minari_spaces import ARROW_STEPS, PACKAGE
+from jaxagents.data.minari_runs import Runs
+from jaxagents.data.minari_spaces import ARROW_STEPS, PACKAGE
 from jaxagents.history.steps import Steps
 from jaxagents.specs.conversions import to_gymnasium
 from jaxagents.specs.nests import is_spec, named_specs

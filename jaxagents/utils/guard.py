@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxagents._core.errors import mistake
-from jaxagents.utils import _nnx
+from jaxagents._core.optional import is_nnx_type
+from jaxagents.utils import lifting
 
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 # Loggers, meshes and the like fill caches when they are used, and hold no state of the user's.
@@ -36,7 +36,7 @@ _STALE = (
 def _is_opaque(value: Any) -> bool:
     if isinstance(value, _TRANSPARENT):
         return False
-    if isinstance(value, type | jax.Array | nnx.Variable):
+    if isinstance(value, type | jax.Array) or is_nnx_type(type(value), "Variable"):
         return True
     package = str(type(value).__module__).partition(".")[0]
     if package == "builtins":  # also claimed by a user's class that was defined in `exec`
@@ -129,11 +129,11 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
     elif inspect.ismethod(value):
         yield f"{path}.__self__", value.__self__
-    if not (_is_opaque(value) or _nnx.is_nnx(value)):
+    if not (_is_opaque(value) or lifting.is_nnx(value)):
         for cls in type(value).__mro__:
             for name, item in vars(cls).items():
                 if not name.startswith("__") and (
-                    isinstance(item, _CONTAINERS) or _nnx.is_nnx(item)
+                    isinstance(item, _CONTAINERS) or lifting.is_nnx(item)
                 ):
                     yield f"{path}.{name}", item
 
@@ -149,15 +149,15 @@ def _record(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Any]:
         if (id(value), fresh) in seen:
             continue
         seen[id(value), fresh] = value
-        if _nnx.is_nnx(value):
-            if not (fresh and id(value) in lifted) and jax.tree.leaves(nnx.state([value])):
+        if lifting.is_nnx(value):
+            if not (fresh and id(value) in lifted) and lifting.has_state(value):
                 found = f"a {type(value).__name__} held by something else"
                 expected = "NNX objects only as the owner, the arguments or parts of those"
                 raise TypeError(mistake(path, expected, found, _STALE))
         elif inspect.ismethod(value):
             if (
-                value.__func__ in _nnx.COMPILED_METHODS
-                and id(_nnx.current(value.__self__)) in lifted
+                value.__func__ in lifting.COMPILED_METHODS
+                and id(lifting.current(value.__self__)) in lifted
             ):
                 continue
             fresh = False

@@ -1,0 +1,38 @@
+"""Making our classes pytrees, for JAX and for Flax's serialisation."""
+
+from typing import Any, TypeVar
+
+import jax
+from flax import serialization
+
+C = TypeVar("C", bound=type)
+
+STATIC = {"static": True}
+
+
+def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """A node's (key, child) pairs, and the structure that rebuilds it from such children."""
+    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return [(path[0], child) for path, child in pairs if path], structure
+
+
+def serializable(cls: C) -> C:
+    """Has Flax save a registered pytree's children by name. The rest comes from the target."""
+
+    def named(node: Any) -> dict[str, Any]:
+        return {jax.tree_util.keystr((key,), simple=True): x for key, x in one_level(node)[0]}
+
+    def save(node: Any) -> dict[str, Any]:
+        return serialization.to_state_dict(named(node))
+
+    def restore(node: Any, state: dict[str, Any]) -> Any:
+        children = serialization.from_state_dict(named(node), state)
+        return one_level(node)[1].unflatten(children.values())
+
+    serialization.register_serialization_state(cls, save, restore)
+    return cls
+
+
+def pytree(cls: C) -> C:
+    """Registers a dataclass. Unlike Flax's, it gets no `replace`, which could break its parts."""
+    return serializable(jax.tree_util.register_dataclass(cls))
