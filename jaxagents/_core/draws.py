@@ -1,5 +1,6 @@
 """Random keys, and uniform integers without the cost or the bias of `randint` on long spans."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,15 +27,30 @@ def as_key(key: Any, name: str) -> jax.Array:
 
 def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
     """`count` uint32s in `[0, limit)`; `limit` is a scalar, or one for each."""
-    seed = jnp.resize(jax.random.key_data(key), (4,))
-    bits, _ = vary_alike((_philox(seed, (2, count)), seed))
-    limit = jnp.maximum(limit, 1).astype(jnp.uint32)
-    # The lowest 2**32 % limit values would favour small results, so they are drawn again.
-    return jnp.where(bits[0] < -limit % limit, bits[1], bits[0]) % limit
+    high, low = lax.platform_dependent(
+        key,
+        cpu=partial(_philox, shape=(2, count)),
+        default=partial(jax.random.bits, shape=(2, count), dtype=jnp.uint32),
+    )
+    # The whole part of `limit` times a 64-bit fraction.
+    limit = jnp.asarray(limit).astype(jnp.uint32)
+    middle = high * limit
+    return _high_word(high, limit) + (middle + _high_word(low, limit) < middle)
 
 
-def _philox(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _philox(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One kernel on a CPU, where JAX's default is a loop. JAX's own Philox fails in shard_map."""
-    philox = lax.RandomAlgorithm.RNG_PHILOX
-    # Its own batching rule would ignore all seeds but the first.
-    return sequential_vmap(lambda s: lax.rng_bit_generator(s, shape, jnp.uint32, philox)[1])(seed)
+
+    @sequential_vmap  # Its own batching rule would ignore all seeds but the first.
+    def bits(seed: jax.Array) -> jax.Array:
+        drawn = lax.rng_bit_generator(seed, shape, jnp.uint32, lax.RandomAlgorithm.RNG_PHILOX)[1]
+        return vary_alike((drawn, seed))[0]
+
+    return bits(jnp.resize(jax.random.key_data(key), (4,)))
+
+
+def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b >> 32`. XLA fails on `lax.mulhi` in shard_map."""
+    a0, a1, b0, b1 = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    cross = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (cross >> 16) + ((a0 * b1 + (cross & 0xFFFF)) >> 16)

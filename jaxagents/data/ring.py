@@ -111,7 +111,7 @@ def read_windows(
     slots, head = slots.astype(jnp.uint32), state.head.astype(jnp.uint32)
     row = slots % (rows + 1)
     # How many newer rows there are. An empty draw gets the age of a row long gone.
-    age = jnp.where(drawn, (head + (rows - 1) - row) % rows, rows + length)
+    age = jnp.where(drawn, (head + (rows - 1) - row) % rows, rows)
     ages = age[None] + before - jnp.arange(before + length, dtype=jnp.uint32)[:, None]
     at = head - 1 - ages
     source = jnp.where(ages < rows, (slots - row)[None] + jnp.minimum(at, at + rows), rows)
