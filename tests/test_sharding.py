@@ -184,3 +184,32 @@ def test_one_collector_over_sharded_lanes():
     steps = compiled(placed)
     assert steps.reward.sharding.is_equivalent_to(NamedSharding(mesh, LANES), 2)
     chex.assert_trees_all_close(jax.device_get(steps), collect(state), atol=1e-5)
+
+
+@pytest.mark.parametrize("way", ["auto", "explicit"])
+@pytest.mark.parametrize("shape", [(128, 256), (2**15,)])
+def test_large_targets_mapped_over_a_sharded_axis(way, shape):
+    def returns(r):
+        return ja.discounted_returns(r, discount=0.9, terminated=r > 0.9, truncated=None)
+
+    rewards, mesh = np.random.default_rng(0).random((4, *shape), np.float32), make_mesh(way)
+    placed = jax.device_put(rewards, NamedSharding(mesh, SHARDS))
+    compiled = jax.jit(jax.vmap(returns)).lower(placed).compile()
+    assert not COLLECTIVES.findall(compiled.as_text())
+    np.testing.assert_allclose(compiled(placed), [returns(r) for r in rewards], rtol=1e-5)
+
+
+def test_several_seeds_on_each_device():
+    def run(key, reward):
+        steps = ja.Steps(None, None, reward, reward > 0.7)
+        buffer = ja.ReplayBuffer(12, 2)
+        state = buffer.add(buffer.init(steps), steps)
+        return (
+            ja.minibatches(key, reward, 2),
+            ja.sample_windows(key, steps, num_windows=3, length=2).reward,
+            buffer.sample(state, key, num_windows=3, length=2).steps.reward,
+            ja.pack_history(steps, 0.9).returns,
+        )
+
+    rewards = np.random.default_rng(0).random((4, 2, 6, 2), np.float32)
+    assert_equals_each_shard_alone(jax.vmap(run), jax.random.split(KEY, (4, 2)), rewards)

@@ -7,21 +7,20 @@ The cut is a select, not a zero decay, so a NaN stays within its run.
 """
 
 from collections.abc import Callable
-from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 
 from jaxagents._core.loops import vary_alike
 from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
 
 _BLOCK = 8
-_LARGE = 2**15
+_LONG = 2**15
 _SEGMENTS = 8
 
 
@@ -76,13 +75,11 @@ def solve(link: Link, method: Method) -> jax.Array:
 
 def _sequential(link: Link) -> jax.Array:
     """Overwrites the terms, which spares a CPU a second array."""
-    if link.term.size < _LARGE:
-        return _row_by_row(0, link)
-    # Large problems are mapped one by one, which keeps each in the cache.
-    return sequential_vmap(_in_segments if link.term.ndim == 1 else partial(_row_by_row, 0))(link)
+    is_long_stream = link.term.ndim == 1 and len(link.term) >= _LONG
+    return _in_segments(link) if is_long_stream else _row_by_row(link)
 
 
-def _row_by_row(axis: int, link: Link) -> jax.Array:
+def _row_by_row(link: Link, axis: int = 0) -> jax.Array:
     def step(carry: Any, _: None) -> tuple[Any, None]:
         x, now, t = carry
         # Written before the next row is read: the other order makes XLA copy `x`.
@@ -94,12 +91,13 @@ def _row_by_row(axis: int, link: Link) -> jax.Array:
     return lax.scan(step, start, length=length)[0][0]
 
 
+@custom_vmap
 def _in_segments(link: Link) -> jax.Array:
     """Solves the parts of one stream side by side, since each step waits on the one before it."""
     length = len(link.term)
     size = -(-length // _SEGMENTS)
     link = link.map(lambda x: jnp.pad(x, (0, size * _SEGMENTS - length)))
-    x = _row_by_row(1, link.map(lambda x: x.reshape(_SEGMENTS, size))).ravel()
+    x = _row_by_row(link.map(lambda x: x.reshape(_SEGMENTS, size)), axis=1).ravel()
 
     # The run that crosses each joint still lacks what lies beyond it.
     def mend(i: jax.Array, x: jax.Array) -> jax.Array:
@@ -117,6 +115,13 @@ def _in_segments(link: Link) -> jax.Array:
         return lax.while_loop(lacks, add, (x, _row(x, joint), joint - 1))[0]
 
     return lax.fori_loop(jnp.uint32(0), jnp.uint32(_SEGMENTS - 1), mend, x)[:length]
+
+
+@_in_segments.def_vmap
+def _side_by_side(_: int, batched: list[Link], link: Link) -> tuple[jax.Array, bool]:
+    """Mapped streams are already parts that don't wait on each other."""
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+    return jax.vmap(_row_by_row, axes)(link), True
 
 
 def _parallel(link: Link) -> jax.Array:

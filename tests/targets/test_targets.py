@@ -243,6 +243,18 @@ def test_runs_that_cross_the_joints_of_a_long_stream(length, discount):
     assert spoiled.tolist() == list(range(3 * size + 1, 6 * size + 1))
 
 
+@pytest.mark.parametrize("mapped", ["rewards", "discount", "terminated"])
+def test_long_streams_map_over_any_argument(mapped):
+    inputs = [random_inputs(seed, (2**15,), end=0.01, hole=0) for seed in (0, 1)]
+    shared = inputs[0] | {"next_values": None}
+    options = np.stack([x[mapped] for x in inputs])
+
+    def returns(x):
+        return call(ja.discounted_returns, shared | {mapped: x})
+
+    assert_close(jax.vmap(returns)(options), jnp.stack([returns(x) for x in options]))
+
+
 def test_complex_numbers_are_refused_rather_than_halved():
     steps, odd = ja.Steps(None, None, [1.0], [True]), np.array([1j])
     for name, use in {
