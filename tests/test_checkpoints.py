@@ -35,6 +35,7 @@ def replay_state(seed, size=2, exponent=0.5):
 
 STATES = {
     "iterator": iterator,
+    "dataset": lambda seed, size=2: ja.ArrayDataset(np.arange(3 * size) + seed, 2),
     "collector": collector_state,
     "moments": lambda seed, size=2: ja.RunningMoments.init(np.zeros(size)).update(
         rollout(seed, size).reward

@@ -13,7 +13,7 @@ from jaxagents._core.draws import as_key
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, static_int
 from jaxagents._core.masking import mask
 from jaxagents._core.moving import settled
-from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents._core.pytrees import STATIC, pytree, serializable
 from jaxagents.data.iterator_base import DatasetIterator, past_the_end, require_single
 from jaxagents.data.shuffling import axis_size, permutation
 
@@ -171,4 +171,7 @@ def _unflatten(_: None, children: Iterable[ArrayIterator]) -> ArrayDataset:
     return dataset
 
 
-jax.tree_util.register_pytree_node(ArrayDataset, lambda x: ((x._start,), None), _unflatten)
+jax.tree_util.register_pytree_with_keys(
+    ArrayDataset, lambda x: ([(jax.tree_util.GetAttrKey("_start"), x._start)], None), _unflatten
+)
+serializable(ArrayDataset)

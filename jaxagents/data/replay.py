@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays, as_fraction, as_real, check_like, check_shape
 from jaxagents._core.draws import as_key
-from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.errors import mistake, require_concrete, static_int
 from jaxagents.data import ring
 from jaxagents.data.ring import ReplayState
 from jaxagents.history import Steps
@@ -35,6 +35,7 @@ class ReplaySample(NamedTuple):
 
     def importance_weights(self, exponent: Any = 1.0) -> jax.Array:
         """`probabilities ** -exponent`, scaled so that the batch's largest is 1; 0 if invalid."""
+        check_shape(exponent, "exponent", (), "any one number")
         drawn = self.probabilities > 0
         safe = jnp.where(drawn, self.probabilities, 1)
         ratios = safe.min(-1, keepdims=True, initial=1) / safe
@@ -71,8 +72,13 @@ class ReplayBuffer:
         if not lanes <= static_int(self.capacity, "capacity") < 2**30:
             expected, fix = f"from num_lanes={lanes} to 2**30", "It counts steps over all lanes."
             raise ValueError(mistake("capacity", expected, self.capacity, fix))
-        if self.priority_exponent is not None and not 0 <= self.priority_exponent < math.inf:
-            raise ValueError(mistake("priority_exponent", "0 or more", self.priority_exponent))
+        exponent = self.priority_exponent
+        require_concrete(exponent, "priority_exponent", "Pass a Python number.")
+        if exponent is not None and (jnp.ndim(exponent) or not 0 <= exponent < math.inf):
+            raise ValueError(mistake("priority_exponent", "a number from 0 up", exponent))
+        # Plain numbers, which hash and take the dtype of whatever they meet.
+        exponent = None if exponent is None else float(exponent)
+        vars(self).update(capacity=int(self.capacity), num_lanes=lanes, priority_exponent=exponent)
 
     def init(self, steps: Steps) -> ReplayState:
         """An empty buffer for steps like these `[T, B]` arrays or `ShapeDtypeStruct`s."""
@@ -103,6 +109,9 @@ class ReplayBuffer:
         if self.priority_exponent is None:
             fix = "Pass one to ReplayBuffer to sample by priority."
             raise ValueError(mistake("set_priorities", "a priority_exponent", None, fix))
+        if not isinstance(indices, Indices):
+            fix = "Pass sample.indices."
+            raise TypeError(mistake("indices", "those of a sample", type(indices).__name__, fix))
         return _set_priorities(self, state, indices, as_real(priorities, "priorities"))
 
     @property

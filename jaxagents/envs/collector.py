@@ -1,6 +1,7 @@
 """Collecting from any JAX environment, in one compiled scan."""
 
 from collections.abc import Callable
+from types import CellType
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from flax import struct
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays, as_flags, check_like, check_shape
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import PyTree, mistake, static_int
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import where
@@ -67,7 +69,8 @@ class Collector:
         info_fn: Callable[[Any], PyTree] | None = None,
     ) -> None:
         self._reset, self._step, self._info_fn = reset, step, info_fn
-        self._observation_spec: PyTree = None
+        # Learned at the first `init`. In a cell, where `function_in_tf1` sees no change of state.
+        self._known_spec = CellType(None)
         self._collect = jax.jit(self._scan, static_argnums=(1, 3))
         self._limit = max_episode_steps
         if max_episode_steps is not None:
@@ -78,17 +81,17 @@ class Collector:
     @property
     def observation_spec(self) -> PyTree:
         """One lane's observation. If `reset` needs parameters, call `init` first."""
-        if self._observation_spec is None:
+        if self._known_spec.cell_contents is None:
             try:
                 jax.eval_shape(lambda: self.init(jax.random.key(0)))
             except (AttributeError, TypeError) as error:
                 fix = "If the environment needs parameters, call init(key, env_params) first."
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
-        return self._observation_spec
+        return self._known_spec.cell_contents
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         """Starts an episode in every lane."""
-        key, reset_key = jax.random.split(key)
+        key, reset_key = jax.random.split(as_key(key, "key"))
         keys = jax.random.split(reset_key, self.num_envs)
         elapsed = jnp.zeros(self.num_envs, jnp.int32)
         env_state, observation = jax.vmap(self._reset, (0, None))(keys, env_params)
@@ -99,8 +102,8 @@ class Collector:
         env_state, observation = jax.tree.map(
             _cast, (env_state, observation), (later.env_state, later.observation)
         )
-        if self._observation_spec is None:
-            self._observation_spec = jax.tree.map(
+        if self._known_spec.cell_contents is None:
+            self._known_spec.cell_contents = jax.tree.map(
                 lambda x: specs.TensorSpec(x.shape[1:], x.dtype), observation
             )
         timestep = first_timestep(observation, self.action_spec, later.info, self.num_envs)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_array, as_arrays, check_like
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import PyTree, mistake, require_concrete, static_int
 from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
@@ -67,7 +68,7 @@ class GymnasiumCollector:
         if env_params is not None:
             fix = "Pass a Gymnasium environment's settings to make_vec."
             raise ValueError(mistake("env_params", None, type(env_params).__name__, fix))
-        key, seed_key = jax.random.split(key)
+        key, seed_key = jax.random.split(as_key(key, "key"))
         seed = int(jax.random.randint(seed_key, (), 0, 2**30, jnp.int32))
         self._stamp += 1
         observation, info = self._env.reset(seed=seed)

@@ -38,7 +38,7 @@ class GymnaxCollector(Collector):
             lambda x: (x.shape, canonicalize_dtype(x.dtype)), observation_spec
         )
         if declared == specs.map_specs(lambda x: (x.shape, x.dtype), self.observation_spec):
-            self._observation_spec = observation_spec
+            self._known_spec.cell_contents = observation_spec
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         return super().init(key, self._defaults if env_params is None else env_params)

@@ -18,7 +18,12 @@ def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
             fix = "Call flatten() on a [T, B] rollout."
             found = f"shape {np.shape(episode['reward'])}"
             raise ValueError(mistake(f"episode {number}", "[T] steps", found, fix))
-    convert = jnp.asarray if is_traced(episodes) else np.asarray
+    traced = is_traced(episodes)
+
+    def convert(x: Any) -> Any:
+        on_device = traced or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return jnp.asarray(x) if on_device else np.asarray(x)
+
     # An empty episode says little about dtypes, so it speaks only where all are empty.
     numbered = [(i, each) for i, each in enumerate(episodes) if len(each["reward"])]
     numbered = numbered or [(0, episodes[0] if episodes else _no_steps())]
@@ -37,7 +42,7 @@ def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
 
     def join(*leaves: Any) -> Any:
         xp, first = namespace(*leaves), leaves[0]
-        padding = xp.zeros((capacity - total, *first.shape[1:]), first.dtype)
+        padding = xp.zeros_like(first, shape=(capacity - total, *first.shape[1:]))
         return xp.concatenate([*leaves, padding])
 
     return jax.tree.map(join, *parts)

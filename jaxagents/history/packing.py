@@ -86,7 +86,7 @@ def _pack(
     features: tuple[str, ...],
     method: Method,
 ) -> PackedHistoryFeatures:
-    steps = checked_steps(steps)
+    steps, discount = checked_steps(steps), jnp.asarray(discount)
     if discount.ndim:
         fix = "Use jax.vmap for several, or pack ja.discounted_returns for one a step."
         raise ValueError(mistake("discount_factor", "a scalar", f"shape {discount.shape}", fix))

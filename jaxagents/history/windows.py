@@ -91,4 +91,4 @@ def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTre
     count = valid.sum(0)
     last = (count - 1) * shape[1] + jnp.arange(shape[1])
     alive, successor = take_rows((~rows.terminated, rows.next_observation), shape, last, count > 0)
-    return reward, jnp.where(alive, discount.astype(reward.dtype) ** count, 0), successor
+    return reward, jnp.where(alive, jnp.asarray(discount, reward.dtype) ** count, 0), successor

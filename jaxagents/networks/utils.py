@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays, check_leading
 from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
 from jaxagents._core.moving import settled
+from jaxagents._core.pytrees import serializable
 
 __all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
 
 
+@serializable
 @jax.tree_util.register_static
 class _BatchShape(tuple[int, ...]):
     """A tuple with no leaves, so that `jit` leaves its sizes as Python ints."""

@@ -79,6 +79,7 @@ def _evaluate(
     numbers: dict[str, jax.Array],
     flags: dict[str, jax.Array],
 ) -> Any:
+    numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
     shape = numbers["rewards"].shape
     if shape[1:] == (1,):  # XLA vectorises along the last axis.
         numbers, flags = jax.tree.map(lambda x: x[:, 0] if x.ndim else x, (numbers, flags))

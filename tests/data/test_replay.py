@@ -189,3 +189,15 @@ def test_any_kind_of_key_draws_afresh_and_a_seed_is_refused(impl):
     assert 590 < len(np.unique(draws)) < 675  # 1000 (1 - 1/e), within four deviations.
     with pytest.raises(TypeError, match="key: expected a random key"):
         buffer.sample(state, 0, num_windows=1, length=1)
+
+
+def test_settings_may_be_numpy_or_jax_numbers(x64):
+    for exponent in (np.float64(0.5), jnp.float32(0.5)):
+        buffer, state = filled([1, 2], np.array(4), priority_exponent=exponent)
+        assert buffer == ja.ReplayBuffer(4, 1, priority_exponent=0.5)
+        assert pairs(buffer, state) == {(1, 2)}
+    sample = buffer.sample(state, KEY, num_windows=2, length=1)
+    with pytest.raises(TypeError, match=r"sample\.indices"):
+        buffer.set_priorities(state, sample, [1.0, 1.0])
+    with pytest.raises(ValueError, match="exponent: expected shape"):
+        sample.importance_weights(np.ones((2, 1)))

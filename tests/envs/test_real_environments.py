@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -114,6 +116,22 @@ def test_a_wrong_environment_is_named():
         _ = walker().observation_spec
 
 
+def test_init_works_in_a_guarded_method_and_names_a_bad_key():
+    class Trainer:
+        def __init__(self):
+            self.collector = walker()
+
+        @ja.function_in_tf1
+        def start(self, key):
+            return self.collector.init(key, 1.0)
+
+    trainer = Trainer()
+    assert trainer.start(jax.random.key(0)).timestep.is_first.all()
+    assert trainer.collector.observation_spec.shape == ()
+    with pytest.raises(TypeError, match="key: expected a random key"):
+        trainer.collector.init(0, 1.0)
+
+
 def test_a_policy_whose_weights_would_go_stale_is_refused():
     nnx = import_nnx()
 
@@ -126,8 +144,18 @@ def test_a_policy_whose_weights_would_go_stale_is_refused():
 
     collector, agent = walker(), Agent()
     state = collector.init(jax.random.key(0), 1.0)
-    with pytest.raises(TypeError, match="policy_state"):
-        collector.collect(state, agent.act, None, 1)
+
+    class Trainer:
+        def __init__(self):
+            self.agent = agent
+
+        def act(self, _, timestep, key):
+            return self.agent.act(timestep, key)
+
+    wrapped = (partial(agent.act), partial(Agent.act, self=agent), jax.jit(agent.act))
+    for policy in (agent.act, *wrapped, Trainer().act):
+        with pytest.raises(TypeError, match="policy_state"):
+            collector.collect(state, policy, None, 1)
     for size in (1, 5):
         agent.size[...] = jnp.full(2, size, float)
         assert collector.collect(state, Agent.act, agent, 1)[2].action.tolist() == [[size] * 2]

@@ -130,3 +130,9 @@ def test_whatever_moves_rows_stores_is_first(move):
     steps = random_steps(0, (12, 5))
     moved = move(steps)
     np.testing.assert_array_equal(moved.is_first, steps.is_first.ravel()[moved.action])
+
+
+def test_episodes_may_hold_random_keys():
+    keys = jax.random.split(jax.random.key(0), 3)
+    parts = [episode([1, 2], extras=keys[:2]), episode([3], extras=keys[2:])]
+    assert (ja.Steps.from_episodes(parts, capacity=5).extras[:3] == keys).all()
