@@ -57,7 +57,7 @@ def check_policy(policy: Policy) -> None:
     for part in _parts(policy):
         if is_nnx_type(type(part), "Module", "Variable") and not is_traced(part):
             found = f"one that holds an NNX {type(part).__name__}, whose weights would go stale"
-            fix = "Pass the module as policy_state."
+            fix = "Pass the module as policy_state, to a function or a static method."
             raise TypeError(mistake("policy", "a plain function", found, fix))
     if not (callable(policy) and isinstance(policy, Hashable)):
         fix = "Keep what changes in policy_state."
