@@ -14,6 +14,7 @@ if __name__ == "__main__":
     bars = axes.barh([name for name, _, _ in rows], [float(ratio) for _, ratio, _ in rows])
     axes.bar_label(bars, [f"{ratio}x {peer}" for _, ratio, peer in rows], padding=5)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, 13), xlabel="speed over the fastest peer, on two CPU cores")
+    axes.margins(x=0.4)  # Room for the labels.
+    axes.set(xlabel="speed over the fastest peer, on two CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
     axes.figure.savefig(DOCS / "speed.png", dpi=100)
