@@ -1,0 +1,100 @@
+"""What released code stored still opens, and its run goes on as it would have."""
+
+import functools
+import pickle
+import pkgutil
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+from jaxagents import specs
+from tests.stored import cases
+from tests.stored.cases import CASES
+
+FOLDERS = sorted(Path(__file__).with_name("stored").glob("v*"))
+each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def names_in(folder):
+    return sorted(path.stem for path in folder.glob("pickles/*.pickle"))
+
+
+def check(found, folder, group, tolerance):
+    with np.load(folder / "expected.npz") as file:
+        due = {key.split(":", 1)[1]: file[key] for key in file if key.startswith(f"{group}:")}
+    assert found.keys() == due.keys()
+    for path, x in due.items():
+        compare = np.testing.assert_array_equal
+        if x.dtype.kind == "f":
+            compare = functools.partial(np.testing.assert_allclose, rtol=tolerance, atol=tolerance)
+        compare(found[path], x, err_msg=path, strict=True)
+
+
+@functools.cache
+def fresh(name):
+    """What a program would restore against: made by today's code, from another seed."""
+    return CASES[name].make(1)
+
+
+@functools.cache
+def restored(folder, checkpoint):
+    names = [name for name in names_in(folder) if CASES[name].checkpoint == checkpoint]
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder / checkpoint, {name: fresh(name) for name in names})
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "form"),
+    [
+        pytest.param(
+            folder,
+            name,
+            form,
+            id=f"{folder.name}-{name}-{form}",
+            marks=[pytest.mark.lenient] if CASES[name].needs == "gymnax" else [],
+        )
+        for folder in FOLDERS
+        for name in names_in(folder)
+        for form in (["pickle", "orbax"] if CASES[name].checkpoint else ["pickle"])
+    ],
+)
+def test_it_opens_whole_and_the_run_goes_on(folder, name, form):
+    case = CASES[name]
+    if case.needs:
+        pytest.importorskip(case.needs)
+    if form == "orbax":
+        value = restored(folder, case.checkpoint)[name]
+    else:
+        value = pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
+    assert type(value) is type(fresh(name))
+    assert jax.tree.structure(value) == jax.tree.structure(fresh(name))
+    check(cases.leaves(value), folder, f"{name} leaves", tolerance=0)
+    check(cases.arrays(case.go_on(value)), folder, f"{name} results", tolerance=1e-5)
+
+
+def test_every_case_has_fixtures():
+    assert {name for folder in FOLDERS for name in names_in(folder)} == set(CASES)
+
+
+@each_release
+def test_pickled_functions_and_classes_are_todays(folder):
+    stored = pickle.loads((folder / "callables.pickle").read_bytes())
+    assert stored == {path: pkgutil.resolve_name(path) for path in stored}
+
+
+@each_release
+def test_the_spec_file_opens(folder):
+    found = specs.tensor_spec.from_pbtxt_file(folder / "specs.pbtxt")
+    assert repr(found) == repr(specs.from_spec(cases.FILE_SPECS))
+
+
+@each_release
+def test_the_minari_set_opens(folder, tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    shutil.copytree(folder / "minari-v0", tmp_path / "minari-v0")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    check(cases.arrays(cases.use_minari("minari-v0")), folder, "minari results", tolerance=0)
