@@ -76,8 +76,12 @@ def protobuf(module: str) -> ModuleType:
 
 
 @functools.cache
-def structured_value_class() -> Any:
-    """The class of `tensorflow.StructuredValue` messages."""
+def structured_value_class(*, shallow: bool = False) -> Any:
+    """The class of `tensorflow.StructuredValue` messages.
+
+    A shallow one reads the same bytes, but leaves a container's children undecoded. Protobuf
+    decodes only 100 levels of messages at once, and each dict takes three.
+    """
     descriptors = protobuf("descriptor_pb2")
     field_proto = descriptors.FieldDescriptorProto
     file = descriptors.FileDescriptorProto(
@@ -97,6 +101,8 @@ def structured_value_class() -> Any:
             label = "LABEL_REPEATED" if kind.startswith("*") else "LABEL_OPTIONAL"
             field = message.field.add(name=field_name, number=number, label=label)
             kind = kind.lstrip("*")
+            if shallow and kind == "StructuredValue":
+                kind = "bytes"
             if kind.islower():
                 field.type = field_proto.Type.Value(f"TYPE_{kind.upper()}")
             else:

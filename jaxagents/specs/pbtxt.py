@@ -1,9 +1,11 @@
 """Spec files: a `StructuredValue` in protobuf's text format, as TF-Agents writes it."""
 
+import io
 import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 from jaxagents._core.errors import PyTree, mistake
 from jaxagents.specs.messages import protobuf, structured_value_class
@@ -33,11 +35,9 @@ def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
 
 def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
     """Writes a nest of specs, making missing directories. A failure leaves an old file whole."""
-    try:
-        content = protobuf("text_format").MessageToString(to_proto(spec)).encode()
-    except RecursionError:
-        fix = "Flatten the nest, or raise sys.setrecursionlimit."
-        raise ValueError(mistake("spec", "nesting that protobuf can print", "more", fix)) from None
+    text = io.StringIO()
+    _print(to_proto(spec), text, 0)
+    content = text.getvalue().encode()
     _check_size(len(content))
     path = Path(output_path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +52,30 @@ def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _print(message: Any, out: io.StringIO, indent: int) -> None:
+    """Prints as protobuf does. Its printer copies each dict entry, which fails past 33 levels."""
+    text_format = protobuf("text_format")
+    for field, value in message.ListFields():
+        if field.message_type is None:
+            text_format.PrintField(field, value, out, indent)
+            continue
+        is_dict, is_sequence = field.name == "fields", field.name == "values"
+        items = sorted(value) if is_dict else value if is_sequence else [value]
+        for item in items:
+            out.write(f"{' ' * indent}{field.name} {{\n")
+            if is_dict:
+                key = field.message_type.fields_by_name["key"]
+                text_format.PrintField(key, item, out, indent + 2)
+                out.write(f"{' ' * indent}  value {{\n")
+                _print(value[item], out, indent + 4)
+                out.write(f"{' ' * indent}  }}\n")
+            elif field.name.endswith("spec_value"):
+                text_format.PrintMessage(item, out, indent + 2)
+            else:
+                _print(item, out, indent + 2)
+            out.write(f"{' ' * indent}}}\n")
 
 
 def _check_size(size: int) -> None:

@@ -1,7 +1,5 @@
 """Nests of specs as `tensorflow.StructuredValue` messages, the form that TF-Agents saves."""
 
-import collections
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +12,7 @@ from jaxagents._core.pytrees import one_level
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
 from jaxagents.specs.messages import DTYPES, protobuf, structured_value_class
+from jaxagents.specs.named_tuples import named_tuple
 from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
 from jaxagents.specs.transforms import at_path
 
@@ -50,14 +49,13 @@ def from_packed_proto(spec_packed_proto: Any) -> PyTree:
     subject, expected = "spec_packed_proto", "an Any that holds a tensorflow.StructuredValue"
     if not hasattr(spec_packed_proto, "Unpack"):
         raise TypeError(mistake(subject, expected, type(spec_packed_proto).__name__))
-    message = structured_value_class()()
+    message = structured_value_class(shallow=True)()
     try:
-        unpacked = spec_packed_proto.Unpack(message)
+        if spec_packed_proto.Unpack(message):
+            return from_proto(message)
     except protobuf("message").DecodeError as error:
         raise ValueError(mistake(subject, expected, f"damaged bytes ({error})")) from error
-    if not unpacked:
-        raise ValueError(mistake(subject, expected, spec_packed_proto.type_url or "an empty one"))
-    return from_proto(message)
+    raise ValueError(mistake(subject, expected, spec_packed_proto.type_url or "an empty one"))
 
 
 def too_deep() -> str:
@@ -93,6 +91,9 @@ def _write(node: Any, message: Any, path: str, depth: int) -> None:
                 raise TypeError(mistake(path, expected, type(node).__name__))
             pair = message.named_tuple_value.values.add(key=key.name)
             _write(child, pair.value, f"{path}{key}", depth + 1)
+        # Refuses names that could not be read back, such as a field's with a leading underscore.
+        fields = tuple(pair.key for pair in message.named_tuple_value.values)
+        at_path(path, named_tuple, type(node).__name__, fields)
 
 
 def _write_spec(spec: Any, message: Any, path: str) -> None:
@@ -122,12 +123,6 @@ def _write_shape(shape: tuple[Any, ...], proto: Any) -> None:
         proto.dim.add(size=-1 if dim is None else dim)
 
 
-@functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    # One class for each layout, so that two reads of a file have one tree structure.
-    return collections.namedtuple(name, fields)
-
-
 class _Reader:
     """Decodes one message, counting its bounds: a few bytes can declare any number of them."""
 
@@ -137,6 +132,8 @@ class _Reader:
     def nest(self, message: Any, path: str, depth: int) -> PyTree:
         if depth > MAX_DEPTH:
             raise ValueError(too_deep())
+        if isinstance(message, bytes):  # The child of a shallow message.
+            message = structured_value_class(shallow=True).FromString(message)
         kind = message.WhichOneof("kind")
         proto: Any = kind and getattr(message, kind)
         match kind:
@@ -156,7 +153,7 @@ class _Reader:
                 return items if kind == "list_value" else tuple(items)
             case "named_tuple_value":
                 fields = tuple(pair.key for pair in proto.values)
-                build = at_path(path, _named_tuple, proto.name, fields)
+                build = at_path(path, named_tuple, proto.name, fields)
                 return build(
                     *[self.nest(x.value, f"{path}.{x.key}", depth + 1) for x in proto.values]
                 )

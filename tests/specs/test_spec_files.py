@@ -1,5 +1,9 @@
 import collections
+import copy
+import multiprocessing
+import pickle
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -72,8 +76,42 @@ def test_writing_gives_that_message(tmp_path):
     path = tmp_path / "new" / "folder" / "specs.pbtxt"
     tensor_spec.to_pbtxt_file(str(path), NEST)
     message = type(tensor_spec.to_proto(()))
-    written = text_format.Parse(path.read_text("utf-8"), message())
-    assert written == text_format.Parse(TEXT, message())
+    expected = text_format.Parse(TEXT, message())
+    assert path.read_text("utf-8") == text_format.MessageToString(expected)
+
+
+def test_any_key_is_printed_as_protobuf_prints_it(path):
+    nest = {key: [None, {}] for key in ("z", 'a "b"\n\\', "é")}
+    tensor_spec.to_pbtxt_file(path, nest)
+    assert path.read_text("utf-8") == text_format.MessageToString(tensor_spec.to_proto(nest))
+    nest[""] = ()  # Protobuf leaves an empty key unprinted, which reads the same.
+    tensor_spec.to_pbtxt_file(path, nest)
+    assert tensor_spec.from_pbtxt_file(path) == nest
+
+
+def test_a_nest_that_was_read_can_be_copied_and_sent_to_another_process(path):
+    empty = collections.namedtuple("Empty", "")
+    other_move = collections.namedtuple("Move", "größe")
+    nest = [NEST, other_move(empty())]
+    tensor_spec.to_pbtxt_file(path, nest)
+    spec = tensor_spec.from_pbtxt_file(path)
+    structure = jax.tree.structure(spec)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        # The worker meets these classes first in a pickle, and only then in the file.
+        returned = pool.submit(copy.deepcopy, spec).result()
+        assert pool.submit(jax.tree.structure, spec).result() == structure
+        read_there = pool.submit(tensor_spec.from_pbtxt_file, path).result()
+    for found in pickle.loads(pickle.dumps(spec)), copy.deepcopy(spec), returned, read_there:
+        assert repr(found) == repr(nest) and jax.tree.structure(found) == structure
+
+
+def test_a_class_that_could_not_be_read_back_is_refused():
+    @struct.dataclass
+    class Sensors:
+        _hidden: TensorSpec
+
+    with pytest.raises(ValueError, match=r"spec\[0\].*underscore.*_hidden"):
+        tensor_spec.to_proto([Sensors(TensorSpec(()))])
 
 
 def test_a_nest_that_was_read_checks_the_users_own_classes(path):
@@ -184,6 +222,39 @@ def test_the_deepest_nest_reads(path):
     assert str(nest).count("k") == 100
     with pytest.raises(ValueError, match="at most 100 deep"):
         tensor_spec.to_proto([nest])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: {"k": x}, lambda x: [x], lambda x: (x,), lambda x: Move(x, None)],
+    ids=["dict", "list", "tuple", "named_tuple"],
+)
+def test_the_deepest_nest_goes_through_every_form(path, wrap):
+    nest = NEST["move"].push
+    for _ in range(100):
+        nest = wrap(nest)
+    tensor_spec.to_pbtxt_file(path, nest)
+    message, packed = tensor_spec.to_proto(nest), any_pb2.Any()
+    packed.Pack(message)
+    assert tensor_spec.from_pbtxt_file(path) == nest
+    assert tensor_spec.from_proto(message) == nest
+    assert pickle.loads(pickle.dumps(tensor_spec.from_packed_proto(packed))) == nest
+
+    with pytest.raises(ValueError, match="at most 100 deep"):
+        tensor_spec.to_pbtxt_file(path, wrap(nest))
+    deeper = type(message)()
+    deeper.list_value.values.add().CopyFrom(message)
+    packed.Pack(deeper)
+    with pytest.raises(ValueError, match="at most 100 deep"):
+        tensor_spec.from_packed_proto(packed)
+
+
+def test_damage_inside_a_packed_nest_is_named():
+    packed = any_pb2.Any()
+    packed.Pack(tensor_spec.to_proto([TensorSpec((5,), np.int64)]))
+    packed.value = packed.value[:-1] + b"\x80"  # The dtype becomes a number that never ends.
+    with pytest.raises(ValueError, match="damaged bytes"):
+        tensor_spec.from_packed_proto(packed)
 
 
 def test_declared_sizes_allocate_nothing(path):
