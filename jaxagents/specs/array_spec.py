@@ -84,7 +84,10 @@ def _floats(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int,
 
 
 def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:
-    """Whether the structures match and each leaf passes `check_array`. No batch axes."""
+    """Whether the structures match and each leaf passes `check_array`. No batch axes.
+
+    A leaf of `spec` that is no spec gives False.
+    """
     verdicts = []
     map_beside(
         lambda path, leaf, array: verdicts.append(conforms_exactly(leaf, array, path)),

@@ -75,7 +75,7 @@ def any_above(low: np.ndarray, high: np.ndarray) -> bool:
     if low.size == 0 or high.size == 0:
         return False
     rank = max(low.ndim, high.ndim)
-    low, high = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (low, high))
+    low, high = with_rank(low, rank), with_rank(high, rank)
     most = low.max(tuple(i for i in range(rank) if high.shape[i] == 1), keepdims=True)
     least = high.min(tuple(i for i in range(rank) if low.shape[i] == 1), keepdims=True)
     return bool(np.any(most > least))
@@ -121,11 +121,17 @@ def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.nda
     return saturate(spec.minimum, dtype), saturate(spec.maximum, dtype)
 
 
+def with_rank(bound: np.ndarray, rank: int) -> np.ndarray:
+    """`bound` with leading axes of size 1, since strict rank promotion adds none for a batch."""
+    return bound.reshape((1,) * (rank - bound.ndim) + bound.shape)
+
+
 def outside(values: Any, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
     """Which `values` are below `low`, and which above `high`. Whole types may differ.
 
     The result is NumPy for NumPy values. A NaN is neither below nor above.
     """
+    low, high = with_rank(low, values.ndim), with_rank(high, values.ndim)
     if not is_whole(low.dtype):
         return values < low, values > high
     least, most = dtype_range(values.dtype)

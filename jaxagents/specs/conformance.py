@@ -26,7 +26,9 @@ def within(spec: Any, array: Any, name: str) -> Any:
             kept = xp.isfinite(cast) | ~xp.isfinite(array)
             if not hasattr(spec, "minimum"):
                 return kept
-            low, high = bounds.bounds_of(spec, dtype, name)
+            low, high = (
+                bounds.with_rank(x, cast.ndim) for x in bounds.bounds_of(spec, dtype, name)
+            )
             return kept & (cast >= low) & (cast <= high)
         kept = True
         if not bounds.is_whole(array.dtype):

@@ -137,7 +137,9 @@ class Deterministic:
 
     def prob(self, value: Any) -> jax.Array:
         """1 where `value` equals `loc`, and 0 elsewhere."""
-        return (self.mode() == as_array(value, "value")).astype(float)
+        # As in any distribution, `value` may have sample axes and a dtype of its own.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return (self.mode() == as_array(value, "value")).astype(float)
 
     def log_prob(self, value: Any) -> jax.Array:
         """0 where `value` equals `loc`, and minus infinity elsewhere."""

@@ -123,10 +123,11 @@ def _one_hot(spec: Any, x: Array, rank: int, path: str) -> jax.Array:
     reachable = wanted.astype(dtype) == wanted  # Without x64, some columns can never be hot.
     rows = jnp.asarray(_rows(x, rank)).astype(dtype)
     if counts.size and np.all(counts == counts[0]):  # A broadcast is cheaper than a gather.
-        hot = _rows(rows[..., None] == wanted.astype(dtype).reshape(counts.size, -1), rank)
+        table = wanted.astype(dtype).reshape(counts.size, -1)
+        hot = _rows(rows[..., None] == bounds.with_rank(table, rank + 2), rank)
     else:
-        hot = rows[..., element] == wanted.astype(dtype)
-    columns = (hot & reachable).astype(bounds.canonical(float))
+        hot = rows[..., element] == bounds.with_rank(wanted.astype(dtype), rank + 1)
+    columns = (hot & bounds.with_rank(reachable, rank + 1)).astype(bounds.canonical(float))
     if not is_traced(x):
         return columns
     return jnp.where(_rows(allowed, rank).all(-1, keepdims=True), columns, jnp.nan)

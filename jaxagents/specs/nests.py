@@ -71,13 +71,14 @@ def map_beside(
 ) -> PyTree:
     """Replaces each value with `function(path, spec, value)`, called in the spec's pytree order.
 
-    Whatever sits at a spec's place is one value, even a list. A difference in structure goes to
-    `report`; if that returns, the walk carries on over the rest.
+    Whatever sits at a spec's place is one value, even a list. A difference in structure, or a
+    leaf that is no spec, goes to `report`; if that returns, the walk carries on over the rest.
     """
     if isinstance(spec, kind):
         return function(name, spec, values)
     if is_spec(spec) or jax.tree_util.all_leaves([spec]):
-        raise TypeError(mistake(f"the spec of {name}", f"a {kind.__name__}", type(spec).__name__))
+        report(TypeError(mistake(f"the spec of {name}", f"a {kind.__name__}", type(spec).__name__)))
+        return values
     fix = "Nest the values as the spec is nested."
     if not _alike(spec, values):
         report(TypeError(mistake(name, f"a {type(spec).__name__}", type(values).__name__, fix)))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_flags
+from jaxagents._core.arrays import as_array, as_flags
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, require_concrete
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
@@ -42,7 +42,9 @@ def sample_spec_nest(
 
     def draw(path: str, spec: Any) -> jax.Array:
         shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
-        low, high = _range(spec, dtype, least, most, path)
+        low, high = (
+            bounds.with_rank(x, len(shape)) for x in _range(spec, dtype, least, most, path)
+        )
         if not bounds.is_whole(dtype):
             return _floats(next(keys), low, high, shape, dtype)
         word: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
@@ -63,8 +65,9 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) 
             for `spec.minimum + i`. Where elements differ in their number of values, the last axis
             has the largest, and an element's surplus columns are ignored.
         seed: A key or an int.
-        check: A row that allows nothing is an error, which costs a host callback when compiled.
-            `False` spares that, and gives such a row `spec.minimum`.
+        check: A row that allows nothing is an error, as is a number other than 0 and 1. That
+            costs a host callback when compiled. `False` spares it: such a row gives
+            `spec.minimum`, and any traced number but 0 allows its action.
 
     >>> from jaxagents.specs import BoundedTensorSpec
     >>> spec = BoundedTensorSpec((), np.int32, 0, 3)
@@ -73,27 +76,31 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) 
     """
     keys = _keys(seed, spec)
 
-    def draw(path: str, leaf: Any, flags: Any) -> jax.Array:
+    def draw(path: str, leaf: Any, given: Any) -> jax.Array:
         if not (is_bounded(leaf) and is_discrete(leaf)):
             fix = "Only discrete actions can be masked: draw the rest with sample_spec_nest."
             raise ValueError(mistake(f"the spec of {path}", "bounded integers", leaf, fix))
         dtype = bounds.canonical(leaf.dtype)
         low = bounds.exact(leaf.minimum, dtype, f"the minimum of {path}'s spec")
         spans = bounds.spans(low, bounds.exact(leaf.maximum, dtype, f"{path}'s spec"))
-        flags = as_flags(flags, path)
+        given = as_array(given, path)
+        flags = as_flags(given, path)
         due = (*leaf.shape, int(spans.max(initial=0)) + 1)
         if not shapes_agree(due, flags.shape[-len(due) :]):
             expected = f"shape {due} after any batch axes"
             raise ValueError(mistake(path, expected, flags.shape, "Give one flag for each value."))
         xp: Any = jnp if is_traced(flags) else np
-        allowed = xp.asarray(flags) & (np.arange(due[-1]) <= spans[..., None].astype(np.int64))
+        exists = np.arange(due[-1]) <= spans[..., None].astype(np.int64)
+        allowed = xp.asarray(flags) & bounds.with_rank(exists, flags.ndim)
         if check:
+            _check_traced_numbers(given, path)
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
             fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)
         seen = jnp.cumsum(allowed, axis=-1, dtype=jnp.int32)
         pick = jax.random.randint(next(keys), seen.shape[:-1], 0, seen[..., -1], jnp.int32)
-        return jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype) + low
+        column = jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype)
+        return column + bounds.with_rank(low, column.ndim)
 
     return map_beside(draw, spec, mask, "mask")
 
@@ -105,6 +112,18 @@ def zero_spec_nest(specs: PyTree, outer_dims: Any = None) -> PyTree:
         lambda path, spec: jnp.zeros(array_shape(spec, outer, path), bounds.canonical(spec.dtype)),
         specs,
     )
+
+
+def _check_traced_numbers(mask: Any, path: str) -> None:
+    """Refuses what `as_flags` cannot see under a trace, such as probabilities or logits."""
+    if is_traced(mask) and mask.dtype != np.bool_:
+        fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
+        others = ((mask != 0) & (mask != 1)).sum()
+        fail_if(
+            others > 0,
+            lambda n: mistake(path, "booleans, or 0 and 1", f"{n} other numbers", fix),
+            others,
+        )
 
 
 def _keys(seed: Any, specs: PyTree) -> Any:
@@ -152,7 +171,7 @@ def _range(spec: Any, dtype: np.dtype, least: Any, most: Any, path: str) -> tupl
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 def _floats(key: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        real, imaginary = _floats(key, low, high, (2, *shape), low.dtype)
+        real, imaginary = _floats(key, low[None], high[None], (2, *shape), low.dtype)
         return jax.lax.complex(real, imaginary)
     work = jnp.float64 if dtype == np.float64 else jnp.float32
     share = jax.random.uniform(key, shape, work)

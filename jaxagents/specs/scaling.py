@@ -37,8 +37,9 @@ def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
     """
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:
-        low, high = _scalable_bounds(leaf, path)
-        x = jnp.asarray(as_real(value, path), low.dtype)
+        value = as_real(value, path)
+        low, high = _scalable_bounds(leaf, value.ndim, path)
+        x = jnp.asarray(value, low.dtype)
         point = low == high
         return jnp.where(point, 0, (x - low) / np.where(point, 1, high - low) * 2 - 1)
 
@@ -58,8 +59,8 @@ def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
     """
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:
-        low, high = _scalable_bounds(leaf, path)
         unit = as_real(value, path)
+        low, high = _scalable_bounds(leaf, unit.ndim, path)
         share = _between((jnp.asarray(unit, low.dtype) + 1) / 2, 0, 1)
         x = _between(low * (1 - share) + high * share, low, high)
         if bounds.is_whole(leaf.dtype):
@@ -80,7 +81,7 @@ def _between(x: Any, low: Any, high: Any) -> jax.Array:
 def _clip(path: str, spec: Any, value: Any) -> jax.Array:
     dtype = bounds.canonical(spec.dtype)
     x = jnp.asarray(as_real(value, path))
-    low, high = bounds.bounds_of(spec, dtype, path)
+    low, high = (bounds.with_rank(bound, x.ndim) for bound in bounds.bounds_of(spec, dtype, path))
     if not bounds.is_whole(dtype):
         return _between(x.astype(dtype), low, high) if is_bounded(spec) else x.astype(dtype)
     if not bounds.is_whole(x.dtype):
@@ -90,7 +91,7 @@ def _clip(path: str, spec: Any, value: Any) -> jax.Array:
     return jnp.where(below, low, jnp.where(above, high, x.astype(dtype)))
 
 
-def _scalable_bounds(spec: Any, path: str) -> tuple[np.ndarray, np.ndarray]:
+def _scalable_bounds(spec: Any, rank: int, path: str) -> tuple[np.ndarray, np.ndarray]:
     """The bounds in the float type to scale in, unless they would make nonsense of the values."""
     subject = f"the spec of {path}"
     fix = "Give it the bounds that its values really have, or leave this leaf out."
@@ -105,4 +106,4 @@ def _scalable_bounds(spec: Any, path: str) -> tuple[np.ndarray, np.ndarray]:
         limit = min(bounds.dtype_range(dtype)[1], bounds.dtype_range(work)[1] / 8)
     if np.any(np.abs(low) >= limit) or np.any(np.abs(high) >= limit):
         raise ValueError(mistake(subject, f"bounds of magnitude below {limit:g}", spec, fix))
-    return low.astype(work), high.astype(work)
+    return bounds.with_rank(low.astype(work), rank), bounds.with_rank(high.astype(work), rank)

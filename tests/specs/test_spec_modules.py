@@ -86,6 +86,14 @@ def test_checking_a_nest_exactly():
             array_spec.assert_arrays_spec_nest(bad, HOST)
 
 
+@pytest.mark.parametrize("leaf", ["text", 3, np.zeros(1), np.float32])
+def test_a_leaf_that_is_no_spec_matches_nothing(leaf):
+    for arrays, spec in (np.zeros(1), leaf), ({"a": [np.zeros(1)]}, {"a": [leaf]}):
+        assert array_spec.check_arrays_nest(arrays, spec) is False
+        with pytest.raises(TypeError, match="the spec of arrays"):
+            array_spec.assert_arrays_spec_nest(arrays, spec)
+
+
 def test_bounded_samplers_want_one_bounded_spec():
     point = BoundedArraySpec((), np.int8, 4, 4)
     for module, seed in (tensor_spec, 0), (array_spec, np.random.default_rng(0)):
@@ -96,7 +104,7 @@ def test_bounded_samplers_want_one_bounded_spec():
 
 def test_placeholders_compile_a_function_that_takes_samples(x64):
     placeholders = tensor_spec.to_nest_placeholder(HOST, outer_dims=(3,))
-    compiled = jax.jit(lambda x: x.left + x.right["b"]).lower(placeholders).compile()
+    compiled = jax.jit(lambda x: x.left + x.right["b"].astype(float)).lower(placeholders).compile()
     filled = tensor_spec.to_nest_placeholder(HOST, default=[1, 2], outer_dims=(3,))
     assert compiled(filled).tolist() == [[2, 4]] * 3
     assert specs.outer_rank(HOST, placeholders) == 1

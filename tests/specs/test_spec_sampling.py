@@ -187,3 +187,14 @@ def test_bad_masks():
         specs.sample_masked(spec, np.ones(3, bool), 0)
     with pytest.raises(ValueError, match="bounded integers"):
         specs.sample_masked(TensorSpec(()), mask, 0)
+
+
+def test_a_traced_mask_of_other_numbers_is_refused():
+    spec = BoundedTensorSpec((), np.int32, 0, 2)
+    draw = jax.jit(lambda mask: specs.sample_masked(spec, mask, 0))
+    assert draw(np.float32([[0, 1, 0], [0, 0, 1]])).tolist() == [1, 2]
+    for other in 0.01, 2, -np.inf, np.nan:
+        with pytest.raises(Exception, match="mask: expected booleans, or 0 and 1, found 1 other"):
+            draw(np.float32([[0, 1, other], [0, 0, 1]])).block_until_ready()
+    unchecked = jax.jit(lambda mask: specs.sample_masked(spec, mask, 0, check=False))
+    assert unchecked(np.float32([[0, 0.5, 0], [0, 0, 2]])).tolist() == [1, 2]
