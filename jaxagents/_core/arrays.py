@@ -9,6 +9,7 @@ import numpy as np
 from jaxagents._core.errors import PyTree, is_traced, mistake, named_leaves
 
 Array = jax.Array | np.ndarray
+STACK = "stack it: jax.tree.map(lambda *x: np.stack(x), *items)."
 
 
 def namespace(*arrays: Any) -> Any:
@@ -27,6 +28,9 @@ def as_array(value: Any, name: str) -> Array:
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
     ):
         return jnp.asarray(value)
+    if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
+        fix = "Pass x.filled(0), and mark padding with `valid`."
+        raise ValueError(mistake(name, "every value", "a masked array with missing ones", fix))
     wide = np.asarray(value)
     if not (jnp.issubdtype(wide.dtype, jnp.number) or wide.dtype == bool):
         found = f"{type(value).__name__} of dtype {wide.dtype}"
@@ -60,27 +64,15 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def as_flags(value: Any, name: str) -> Array:
-    """Returns booleans. Numbers pass if they are 0 or 1, which a trace cannot check."""
-    flags = as_array(value, name)
-    if flags.dtype == bool:
-        return flags
-    if not isinstance(flags, jax.core.Tracer):
-        numbers = np.asarray(flags)
-        others = numbers[(numbers != 0) & (numbers != 1)]
-        if others.size:
-            fix = "Pass flags, not discounts or counts."
-            raise ValueError(mistake(name, "booleans, or 0 and 1", others[0], fix))
-    return flags != 0
-
-
 def check_leading(tree: PyTree, name: str, shape: tuple[int, ...], like: str) -> None:
     """Checks that every leaf starts with `shape`, which is that of the array named `like`."""
     for path, leaf in named_leaves(tree, name):
         if np.shape(leaf)[: len(shape)] != shape:
             fix = "Give every leaf the same leading axes."
-            if np.shape(leaf) == ():
-                fix = "A list counts as a pytree, so stack per-step values into one array."
+            if any(map(_is_list, jax.tree.leaves(tree, is_leaf=_is_list))):
+                fix = f"A list counts as a pytree. If it holds one item a step, {STACK}"
+            elif np.shape(leaf) == ():
+                fix = f"Give it those axes: jnp.full({shape}, x)."
             elif shape and np.shape(leaf)[: len(shape)] == (shape[0] + 1, *shape[1:]):
                 fix = (
                     "If the extra row is a final observation, pass x[:-1] as the observation "
@@ -90,6 +82,10 @@ def check_leading(tree: PyTree, name: str, shape: tuple[int, ...], like: str) ->
             raise ValueError(mistake(path, expected, np.shape(leaf), fix))
 
 
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
 def check_shape(array: Any, name: str, shape: tuple[int, ...], like: str) -> None:
     """Checks that `array` has exactly `shape`, which is that of the array named `like`."""
     found = np.shape(array)
@@ -97,6 +93,8 @@ def check_shape(array: Any, name: str, shape: tuple[int, ...], like: str) -> Non
         fix = "Per-step arrays are never broadcast: give them one shape."
         if (*shape, 1) == found or (*found, 1) == shape:
             fix = "Drop the last axis of size 1 with `[..., 0]`."
+        elif shape and len(found) > len(shape) and found[: len(shape)] == shape:
+            fix = "For quantiles or an ensemble, map over that axis: jax.vmap(f, -1, -1)."
         raise ValueError(mistake(name, f"shape {shape}, like {like}", found, fix))
 
 
@@ -110,19 +108,23 @@ def sum_dtype(*arrays: Any) -> np.dtype:
 
 def as_fraction(value: Any, name: str, valid: Any = None) -> Any:
     """Checks that a discount or the like lies in [0, 1], wherever it is concrete and `valid`."""
-    if isinstance(value, int | float) and 0 <= value <= 1:
+    return as_bounded(value, name, 0, 1, "Use a value such as 0.99.", valid)
+
+
+def as_bounded(value: Any, name: str, low: float, high: float, fix: str, valid: Any = None) -> Any:
+    """Checks that `value` lies in `[low, high]`, wherever it is concrete and `valid`."""
+    if isinstance(value, int | float) and low <= value <= high:
         return float(value)
     array = as_real(value, name)
     if not isinstance(array, jax.core.Tracer):
         numbers = np.asarray(array)
-        wrong = (
-            (numbers < 0) | (numbers > 1) if numbers.ndim else ~((numbers >= 0) & (numbers <= 1))
-        )
+        wrong = (numbers < low) | (numbers > high)
+        if not numbers.ndim:  # In an array, a NaN may be padding.
+            wrong |= numbers != numbers
         if valid is not None and np.shape(valid) == numbers.shape and not is_traced(valid):
             wrong &= np.asarray(valid)
         if wrong.any():
-            fix = "Use a value such as 0.99."
-            raise ValueError(mistake(name, "a number in [0, 1]", numbers[wrong][0], fix))
+            raise ValueError(mistake(name, f"a number in [{low}, {high}]", numbers[wrong][0], fix))
     return array
 
 

@@ -13,12 +13,17 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.loops import vary_alike
 
 
+def is_key(value: Any) -> bool:
+    """Whether `value` is an array of typed keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def as_key(key: Any, name: str) -> jax.Array:
     """Returns one typed key, given a typed or a raw one."""
     fix = "Make one with jax.random.key(seed), and use jax.vmap for several."
     if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(jnp.asarray(key))
-    if not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+    if not is_key(key):
         raise TypeError(mistake(name, "a random key", repr(key), fix))
     if key.shape:
         raise ValueError(mistake(name, "one key", f"keys of shape {key.shape}", fix))
@@ -35,7 +40,8 @@ def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
     # The whole part of `limit` times a 64-bit fraction.
     limit = jnp.asarray(limit).astype(jnp.uint32)
     middle = high * limit
-    return _high_word(high, limit) + (middle + _high_word(low, limit) < middle)
+    carry = middle + _high_word(low, limit) < middle
+    return _high_word(high, limit) + carry.astype(jnp.uint32)
 
 
 def _philox(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

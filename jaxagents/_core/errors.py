@@ -1,6 +1,8 @@
 """The one way to word a user's mistake, and to raise it from compiled code."""
 
 import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +15,15 @@ PyTree = Any
 def mistake(subject: str, expected: object, found: object, fix: str = "") -> str:
     """Words an error: what is at fault, what was due, what was there, and the repair."""
     return f"{subject}: expected {expected}, found {found}. {fix}".rstrip()
+
+
+def warn(message: str) -> None:
+    """Warns of input that is legal but nearly always a mistake, at the user's own line."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("jaxagents.", "jax.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def named_leaves(

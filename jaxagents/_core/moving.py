@@ -5,19 +5,23 @@ new layout is not `valid`.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.errors import PyTree
 from jaxagents._core.masking import mask
+from jaxagents._core.meshes import on_any_mesh
 
 
+@partial(jax.jit, static_argnums=1)
+@on_any_mesh
 def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
     """From `[*shape, ...]` to `[*source.shape, ...]`, with zeros where not `valid`."""
 
     def take(x: jax.Array) -> jax.Array:
-        rows = jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :]))
+        rows = jnp.asarray(x).reshape(math.prod(shape), *x.shape[len(shape) :])
         if not len(rows):
             return jnp.zeros_like(rows, shape=source.shape + rows.shape[1:])
         return rows.at[source.astype(jnp.uint32)].get(mode="clip")
@@ -25,6 +29,8 @@ def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: ja
     return mask(valid, jax.tree.map(take, tree))
 
 
+@partial(jax.jit, static_argnums=1)
+@on_any_mesh
 def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
     """The reverse of `take_rows`. Rows that were not taken come back zero."""
     size = math.prod(shape)

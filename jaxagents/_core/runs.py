@@ -54,7 +54,8 @@ def episode_starts(valid: Array, done: Array, fresh: Any = True) -> Array:
     """
     xp = namespace(valid, done, fresh)
     # The latest valid row wins the maximum, and its lowest bit says whether it was done.
-    latest = preceding(_running_max(xp.where(valid, 2 * _time(valid) + done, -1)), -1)
+    marks = xp.where(valid, 2 * _time(valid) + done.astype(np.int32), -1)
+    latest = preceding(_running_max(marks), -1)
     return valid & xp.where(latest < 0, fresh, latest % 2 == 1)
 
 

@@ -16,8 +16,8 @@ from jaxagents._core.errors import mistake, require_concrete, static_int
 from jaxagents.data import ring
 from jaxagents.data.ring import ReplayState
 from jaxagents.history import Steps
-from jaxagents.history.fields import FLAGS, TREES, Fields
-from jaxagents.history.steps import fields_of, in_lanes
+from jaxagents.history.fields import FLAGS, Fields
+from jaxagents.history.steps import fields_of, from_fields, in_lanes
 from jaxagents.history.windows import window_sizes
 
 
@@ -154,7 +154,7 @@ def _sample(
     else:
         slots, probabilities = state.priorities.draw(key, count)
     fields, stamps = ring.read_windows(state, slots, probabilities > 0, length, before)
-    steps = Steps(**dict.fromkeys(TREES) | fields)
+    steps = from_fields(fields)
     return ReplaySample(steps, Indices(slots, stamps), probabilities)
 
 

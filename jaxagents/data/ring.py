@@ -71,7 +71,7 @@ def write(state: ReplayState, data: Fields, flags: Fields, exponent: float | Non
 
     slots = (at[:, None] + (rows + 1) * jnp.arange(lanes, dtype=jnp.int32)[None]).ravel()
     size = len(state.queue)
-    places = (state.queue_end + jnp.cumsum(valid, dtype=jnp.int32) - valid) % size
+    places = (state.queue_end + jnp.cumsum(valid, dtype=jnp.int32) - valid.astype(jnp.int32)) % size
     priorities = state.priorities
     if priorities is not None and exponent is not None:
         new = jnp.where(valid, priorities.largest, 0)
@@ -99,7 +99,7 @@ def draw_uniformly(state: ReplayState, key: jax.Array, count: int) -> tuple[jax.
     begin, held = state.queue_starts[state.head].astype(jnp.uint32), num_valid(state)
     places = begin + below(key, held, count)
     slots = _get(state.queue, jnp.minimum(places, places - len(state.queue)))
-    return slots, jnp.full(count, jnp.where(held > 0, 1 / held, 0), jnp.float32)
+    return slots, jnp.full(count, jnp.where(held > 0, 1 / held.astype(jnp.float32), 0), jnp.float32)
 
 
 def read_windows(

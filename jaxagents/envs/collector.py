@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_arrays, as_flags, check_like, check_shape
+from jaxagents._core.arrays import as_arrays, check_like, check_shape
 from jaxagents._core.draws import as_key
 from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import where
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
-from jaxagents.history import Steps
+from jaxagents.history.steps import Steps, from_fields
 
 
 @struct.dataclass
@@ -136,7 +137,7 @@ class Collector:
             env_state, done = row.pop("env_state"), out.terminated | out.truncated
             following = next_timestep(out.observation, done, timestep.valid, row)
             carry = (env_state, following, jnp.where(done, 0, elapsed + 1), policy_state)
-            return carry, Steps(**row, is_first=timestep.is_first, extras=extras)
+            return carry, from_fields(row | {"is_first": timestep.is_first, "extras": extras})
 
         def keys_of(count: jax.Array) -> tuple[jax.Array, jax.Array]:
             policy_key, env_key = jax.random.split(jax.random.fold_in(state.key, count))
@@ -170,6 +171,7 @@ class Collector:
             expected = "(env_state, observation, reward, terminated, truncated, info)"
             raise TypeError(mistake("step", expected, f"{len(result)} values"))
         env_state, observation, reward, terminated, truncated, info = result
+        reward = spoil(not_flags(terminated, truncated), jnp.asarray(reward, float))
         terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
         if self._limit is not None:
             truncated |= elapsed + 1 >= self._limit

@@ -17,7 +17,7 @@ from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
 from jaxagents._core.pytrees import pytree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
-from jaxagents.history import Steps
+from jaxagents.history.steps import Steps, from_fields
 
 _TRACEABLE = "Jit the update alone, or use a JAX environment with ja.envs.Collector."
 
@@ -99,7 +99,7 @@ class GymnasiumCollector:
             timestep, row = self._step(timestep, *jax.tree.map(np.asarray, chosen))
             rows.append(row)
         state = GymnasiumState(timestep, state.key, state._count + len(rows), self._stamp)
-        return state, policy_state, Steps(**_stack(rows))
+        return state, policy_state, from_fields(_stack(rows))
 
     def _step(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> tuple[TimeStep, Any]:
         self._stamp += 1

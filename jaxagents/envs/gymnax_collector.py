@@ -9,6 +9,7 @@ from jax.dtypes import canonicalize_dtype
 
 from jaxagents import specs
 from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.flags import not_flags, spoil
 from jaxagents.envs.collector import Collector, CollectorState, Outcome
 
 
@@ -53,5 +54,6 @@ class GymnaxCollector(Collector):
             raise TypeError(mistake("env.step", "gymnax 1.x's six values", len(result), fix))
         observation, env_state, reward, terminated, truncated, info = result
         reward, terminated, truncated = map(jnp.squeeze, (reward, terminated, truncated))
+        reward = spoil(not_flags(terminated, truncated), reward.astype(float))
         ends = (terminated.astype(bool), truncated.astype(bool))
         return Outcome(env_state, observation, info["final_observation"], reward, *ends, info)

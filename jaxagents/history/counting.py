@@ -82,7 +82,7 @@ def _run_visitor(valid: jax.Array, goes_on: jax.Array) -> Callable[..., Any]:
             carry = visit(carry, real, start * lanes + lane, (stop - start) * real)
             start, word = lax.select(found, stop + 1, start), word & (word - 1)
             within = (start < length).astype(_U)
-            lane, index = lane + 1 - within, (index + (word == 0)) * within
+            lane, index = lane + 1 - within, (index + (word == 0).astype(_U)) * within
             word = lax.select(word == 0, _get(words, index * lanes + lane), word)
             return lane, index, word, start * within, carry
 

@@ -1,5 +1,6 @@
 """The fields of `Steps` as a plain dict: checking them, and reading their boundaries."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -7,15 +8,16 @@ import numpy as np
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import (
+    STACK,
     Array,
     as_array,
-    as_flags,
     as_real,
     check_leading,
     check_shape,
     namespace,
 )
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import PyTree, mistake, named_leaves, warn
+from jaxagents._core.flags import as_flags, not_flags, spoil
 
 Fields = dict[str, Any]
 
@@ -27,16 +29,19 @@ FLAGS = ("terminated", "truncated", "valid", "is_first")
 TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
-def checked(fields: Fields) -> Fields:
-    """Converts users' values to JAX arrays, checks their shapes and fills in the default flags."""
+def checked(fields: Fields, fresh: Collection[str] = FIELDS) -> Fields:
+    """Converts users' values to JAX arrays, checks their shapes and fills in the default flags.
+
+    Only the `fresh` fields are converted. The others are those of existing steps.
+    """
     for name in ("reward", "terminated"):
         if fields[name] is None:
             raise TypeError(mistake(name, "one value a step", None))
-    reward = _leaf(fields["reward"], "reward", as_real)
-    out: Fields = dict.fromkeys(FIELDS) | {"reward": reward}
-    for name in FLAGS:
-        if fields[name] is not None:
-            out[name] = _leaf(fields[name], name, as_flags)
+    out = dict(fields)
+    for name in ("reward", *FLAGS):
+        if name in fresh and out[name] is not None:
+            out[name] = _leaf(out[name], name, as_flags if name in FLAGS else as_real)
+    reward = out["reward"]
     check_shape(reward, "reward", out["terminated"].shape, "terminated")
     if reward.ndim > 2:
         fix = "A reward is one number a step; merge agents into the lanes, or use jax.vmap."
@@ -47,13 +52,14 @@ def checked(fields: Fields) -> Fields:
     for name, default in (("truncated", False), ("valid", True)):
         if out[name] is None:
             out[name] = _full_like(out["terminated"], default)
+    out["reward"] = spoil(not_flags(*(fields[name] for name in FLAGS)), reward)
     for name in TREES:
-        out[name] = as_columns(fields[name], name, reward.shape)
+        if name in fresh:
+            out[name] = as_columns(out[name], name, reward.shape)
         check_leading(out[name], name, reward.shape, "reward")
     if out["next_observation"] is not None:
-        _check_successors(out["observation"], out["next_observation"])
-    # A copy, because environments reuse their NumPy buffers.
-    return jax.tree.map(lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, out)
+        check_successors(out["observation"], out["next_observation"])
+    return out | {name: jax.tree.map(_on_device, out[name]) for name in fresh}
 
 
 def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = None) -> PyTree:
@@ -64,17 +70,39 @@ def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = N
             return False
         if not node:
             return shape[0] == 0
-        same_arrays = all(isinstance(x, np.ndarray) and x.shape == node[0].shape for x in node)
-        if same_arrays and len(shape) == 1 and 1 < shape[0] <= len(node):
-            fix = "Use np.stack if it holds one a step, or a tuple if each is a column."
-            raise ValueError(mistake(name, "stacked steps", f"a list of {len(node)} arrays", fix))
-        return np.isscalar(node[0]) or is_column(node[0])
+        if _holds_steps(node, shape):
+            fix = f"If it holds one item a step, {STACK} If each is a column, pass a tuple."
+            raise ValueError(mistake(name, "stacked steps", f"a list of {len(node)} items", fix))
+        first = next((item for item in node if item is not None), None)
+        return np.isscalar(first) or is_column(first)
 
     return jax.tree.map_with_path(
         lambda path, leaf: (convert or _leaf)(leaf, name + jax.tree_util.keystr(path)),
         tree,
         is_leaf=is_column,
     )
+
+
+def _holds_steps(items: list[Any], shape: tuple[int, ...]) -> bool:
+    """Whether a list has an array, a dict or a tuple for each step, and so needs stacking."""
+    if len(items) < shape[0] or shape[0] < 1 or np.isscalar(items[0]) or isinstance(items[0], list):
+        return False
+    if len(shape) == 1 < shape[0] and all(isinstance(item, np.ndarray) for item in items):
+        return all(item.shape == items[0].shape for item in items)
+    leaves = jax.tree.leaves(items[0])
+    return shape[0] > 1 and any(np.shape(leaf)[: len(shape)] != shape for leaf in leaves)
+
+
+def warn_of_lists(fields: Fields, shape: tuple[int, ...]) -> None:
+    """Warns of a list that is read as columns, but would fit just as well as one item a step."""
+    for name in TREES:
+        for path, node in named_leaves(fields.get(name), name, lambda x: isinstance(x, list)):
+            if isinstance(node, list) and shape and 1 < len(node) == shape[0]:
+                shapes = [[np.shape(leaf) for leaf in jax.tree.leaves(item)] for item in node]
+                if shapes[0] and shapes.count(shapes[0]) == len(node):
+                    found = f"a list of {len(node)} items, each of which is read as a column"
+                    fix = f"If it holds one item a step, {STACK} Otherwise pass a tuple."
+                    warn(mistake(path, "stacked steps", found, fix))
 
 
 def continues(fields: Fields) -> Array:
@@ -106,13 +134,19 @@ def _leaf(value: Any, name: str, convert: Any = as_array) -> Any:
     return value if isinstance(value, jax.ShapeDtypeStruct) else convert(value, name)
 
 
+def _on_device(leaf: Any) -> Any:
+    # A copy, because environments reuse their NumPy buffers.
+    return jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
+
+
 def _full_like(flags: Any, value: bool) -> Any:
     if isinstance(flags, jax.ShapeDtypeStruct):
         return flags
     return namespace(flags).full_like(flags, value)
 
 
-def _check_successors(observation: PyTree, successor: PyTree) -> None:
+def check_successors(observation: PyTree, successor: PyTree) -> None:
+    """Checks that the two have one structure and the same shapes."""
     shapes = [jax.tree.map(lambda x: str(x.shape), tree) for tree in (observation, successor)]
     if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
         fix = "Give both the same structure and shapes."

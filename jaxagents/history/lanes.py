@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxagents._core.arrays import as_arrays, check_leading, check_shape
 from jaxagents._core.errors import PyTree, fail_if, mistake, require_concrete, static_int
+from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.moving import put_rows, settled, take_rows
 from jaxagents._core.runs import following
 from jaxagents.history.fields import FIELDS, TREES, continues, sealed
@@ -99,11 +100,13 @@ def _describe(shape: Sequence[int], length: int, *facts: Any) -> str:
 
 
 @jax.jit
+@on_any_mesh
 def _order(steps: Steps) -> Order:
     return packed_order(steps.valid, continues(fields_of(steps)), "auto")
 
 
 @partial(jax.jit, static_argnums=(1, 2))
+@on_any_mesh
 def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, jax.Array]:
     """The source row of each row of the lanes, and which are used.
 
@@ -132,6 +135,7 @@ def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, ja
 
 
 @jax.jit
+@on_any_mesh
 def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
     shape = steps.reward.shape
     fields = take_rows(sealed(fields_of(steps)), shape, source, valid)

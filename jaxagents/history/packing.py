@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import Array, as_arrays, as_fraction, as_real, check_shape, sum_dtype
 from jaxagents._core.errors import PyTree, mistake, require_concrete
 from jaxagents._core.masking import mask
+from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import Method, check_method
 from jaxagents.history.fields import continues
 from jaxagents.history.packed import FEATURES, PackedHistoryFeatures
@@ -78,6 +79,7 @@ def _names(features: Iterable[str] | None) -> tuple[str, ...]:
 
 
 @partial(jax.jit, static_argnums=(4, 5))
+@on_any_mesh
 def _pack(
     steps: Steps,
     discount: jax.Array,

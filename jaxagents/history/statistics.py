@@ -12,7 +12,6 @@ from flax import struct
 
 from jaxagents._core.arrays import (
     as_array,
-    as_flags,
     as_real,
     check_leading,
     check_shape,
@@ -20,8 +19,10 @@ from jaxagents._core.arrays import (
     sum_dtype,
 )
 from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.masking import mask
 from jaxagents.history.fields import as_columns
+from jaxagents.history.rounding import add_unbiased, seed_from
 
 
 def masked_mean(x: PyTree, valid: Any, *, axis_name: Hashable = None) -> PyTree:
@@ -73,33 +74,51 @@ class RunningMoments:
 
     def update(self, x: PyTree, valid: Any = None, *, axis_name: Hashable = None) -> RunningMoments:
         """Adds the rows of `x`, which has any batch axes; `valid` has those axes alone."""
-        x, batch = self._checked(x)
-        valid = jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
+        old = self._as_floats()
+        x, batch = old._checked(x)
+        given, valid = valid, jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
         check_shape(valid, "valid", batch, "the batch axes of x")
-        mean, _, variance = _moments(x, valid, axis_name)
-        added = _total(jnp.asarray(valid, self.count.dtype), valid.ndim, axis_name)
-        count = self.count + added
-        share = added / jnp.maximum(count, 1)
-        kept = jnp.where(count > 0, self.count / jnp.maximum(count, 1), 1)
+        mean, _, variance = _moments(spoil(not_flags(given), x), valid, axis_name)
+        added = _total(jnp.asarray(valid, np.int32), valid.ndim, axis_name).astype(old.count.dtype)
+        total = jnp.where(old.count + added > 0, old.count + added, 1)
+        seed = seed_from((old.count, mean, variance))
 
-        # Chan, Golub and LeVeque's merge, which subtracts no large squares.
-        def merge(old: jax.Array, new: jax.Array, before: jax.Array, now: jax.Array) -> jax.Array:
-            spread = share * kept * (now - before) * (now - before)
-            return (kept * old + share * new + spread).astype(old.dtype)
+        # Chan, Golub and LeVeque's merge, as a small step away from the heavier side.
+        def merge(before: jax.Array, new: jax.Array, gap: Any = 0) -> jax.Array:
+            share, kept = ((n / total).astype(before.dtype) for n in (added, old.count))
+            change = new.astype(before.dtype) - before
+            start = jnp.where(share > 0.5, new.astype(before.dtype), before)
+            step = jnp.where(share > 0.5, -kept, share) * change
+            return add_unbiased(start, step + share * kept * gap * gap, seed)
 
+        gaps = jax.tree.map(lambda before, new: new.astype(before.dtype) - before, old.mean, mean)
         return RunningMoments(
-            count,
-            jax.tree.map(lambda a, b: (a + share * (b - a)).astype(a.dtype), self.mean, mean),
-            jax.tree.map(merge, self.variance, variance, self.mean, mean),
+            add_unbiased(old.count, added, seed),
+            jax.tree.map(merge, old.mean, mean),
+            jax.tree.map(merge, old.variance, variance, gaps),
         )
 
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8) -> PyTree:
         """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes."""
 
         def one(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+            leaf, mean, variance = (y.astype(sum_dtype(leaf, mean)) for y in (leaf, mean, variance))
             return _scale(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
 
-        return jax.tree.map(one, self._checked(x)[0], self.mean, self.variance)
+        moments = self._as_floats()
+        return jax.tree.map(one, moments._checked(x)[0], moments.mean, moments.variance)
+
+    def _as_floats(self) -> RunningMoments:
+        """The same moments as float arrays, whatever numbers `replace` was given."""
+        mean, variance = _floats(self.mean, "mean"), _floats(self.variance, "variance")
+        if not same_structure(mean, variance):
+            found, due = jax.tree.structure(variance), jax.tree.structure(mean)
+            fix = "Give replace arrays, nested like the example given to init."
+            raise ValueError(mistake("variance", f"{due}, like mean", found, fix))
+        mean = jax.tree.map(lambda m, v: jnp.broadcast_arrays(m, v)[0], mean, variance)
+        variance = jax.tree.map(lambda m, v: jnp.full_like(m, v), mean, variance)
+        count = jnp.asarray(self.count, sum_dtype(*jax.tree.leaves(mean)))
+        return RunningMoments(count, mean, variance)
 
     def _checked(self, x: PyTree) -> tuple[PyTree, tuple[int, ...]]:
         if isinstance(self.mean, jax.Array) and isinstance(x, list):
@@ -117,18 +136,18 @@ class RunningMoments:
         return x, batch
 
 
-def _floats(x: PyTree) -> PyTree:
-    leaves = [as_real(leaf, path) for path, leaf in named_leaves(x, "x")]
+def _floats(x: PyTree, name: str = "x") -> PyTree:
+    leaves = [as_real(leaf, path) for path, leaf in named_leaves(x, name)]
     return jax.tree.unflatten(jax.tree.structure(x), [jnp.asarray(y, sum_dtype(y)) for y in leaves])
 
 
 def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:
     if valid is None:
         raise TypeError(mistake("valid", "a flag a row", None, "It says which axes are rows."))
-    valid = as_flags(valid, "valid")
-    x = _floats(as_columns(x, "x", valid.shape))
-    check_leading(x, "x", valid.shape, "valid")
-    return x, valid
+    flags = as_flags(valid, "valid")
+    x = _floats(as_columns(x, "x", flags.shape))
+    check_leading(x, "x", flags.shape, "valid")
+    return spoil(not_flags(valid), x), flags
 
 
 def _total(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:

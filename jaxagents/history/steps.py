@@ -26,6 +26,7 @@ from jaxagents.history.fields import (
     interrupted,
     is_first_of,
     sealed,
+    warn_of_lists,
 )
 from jaxagents.history.logs import from_columns
 
@@ -82,6 +83,7 @@ class Steps:
         given = (observation, action, reward, terminated, truncated)
         given += (next_observation, valid, is_first, extras, info)  # type: ignore[assignment]
         vars(self).update(checked(dict(zip(FIELDS, given, strict=True))))
+        warn_of_lists(vars(self), self.reward.shape)
 
     @staticmethod
     def from_episodes(episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
@@ -93,7 +95,7 @@ class Steps:
         for number, episode in enumerate(episodes):
             if not isinstance(episode, Steps):
                 raise TypeError(mistake(f"episode {number}", "Steps", type(episode).__name__))
-        return Steps(**concatenate([fields_of(each) for each in episodes], capacity))
+        return from_fields(concatenate([fields_of(each) for each in episodes], capacity))
 
     @staticmethod
     def from_flat(
@@ -114,12 +116,15 @@ class Steps:
         """Builds `[N]` steps from the columns of a log. Host only.
 
         Episodes are marked by one of `lengths`, `episode_starts` (a flag a row) and `episode_ids`
-        (any values, grouped stably by first appearance), or by the two flags alone. An episode
-        that did not terminate is marked truncated. Rewards and flags may be shaped `[N, 1]`.
+        (any values, grouped stably by first appearance), or by the two flags alone. With flags
+        alone, an episode also ends where `next_observation` is not the next row. An episode that
+        did not terminate is marked truncated. Rewards and flags may be shaped `[N, 1]`.
 
         Args:
-            episode_terminated: One flag an episode, in place of `terminated`.
+            episode_terminated: One flag an episode, in place of `terminated`. A Series or a dict
+                is read by episode id.
             includes_final_observation: Each episode has one more observation than it has steps.
+                The other columns may have that row too, with a blank or zero reward.
 
         >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
         ...                         includes_final_observation=True)
@@ -155,7 +160,11 @@ class Steps:
 
     def replace(self, **fields: Any) -> Steps:
         """A changed copy, checked like a new one."""
-        return Steps(**(fields_of(self) | fields))
+        if unknown := fields.keys() - set(FIELDS):
+            raise TypeError(mistake("replace", f"fields out of {FIELDS}", ", ".join(unknown)))
+        steps = unchecked(Steps, checked(fields_of(self) | fields, fresh=fields))
+        warn_of_lists({name: vars(steps)[name] for name in fields}, steps.reward.shape)
+        return steps
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
@@ -163,7 +172,7 @@ class Steps:
         if self.reward.ndim == 2:
             size = self.reward.size
             fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
-        return Steps(**fields)
+        return from_fields(fields)
 
     def with_successors(self) -> Steps:
         """Fills a missing `next_observation` from the next row.
@@ -201,12 +210,17 @@ def fields_of(steps: Steps) -> Fields:
     return {name: vars(steps)[name] for name in FIELDS}
 
 
+def from_fields(fields: Fields) -> Steps:
+    """Checked steps from fields that the library made; those left out are None."""
+    return unchecked(Steps, checked(dict.fromkeys(FIELDS) | fields))
+
+
 def checked_steps(steps: Any) -> Steps:
     """Checks `Steps` on their way in, since unflattening validates nothing."""
     if not isinstance(steps, Steps):
         fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
         raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
-    return Steps(**_timed(steps))
+    return from_fields(_timed(steps))
 
 
 def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:

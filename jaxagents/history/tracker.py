@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.errors import static_int
 from jaxagents._core.loops import scan
-from jaxagents._core.masking import mask, where
+from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents.history.steps import Steps, fields_of, in_lanes
 
@@ -29,7 +29,8 @@ class EpisodeTracker:
     """Carries each lane's unfinished episode from one rollout to the next.
 
     An episode is reported at its terminated or truncated row, and only if it was seen from its
-    start. One that `is_first` cuts off is dropped.
+    start. Where `is_first` is given, it alone marks the starts, and an episode that it cuts off
+    is dropped.
 
     >>> tracker = EpisodeTracker.init(1)
     >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
@@ -61,12 +62,14 @@ class EpisodeTracker:
 def _track(tracker: EpisodeTracker, rows: Any) -> tuple[EpisodeTracker, Episodes]:
     def step(before: EpisodeTracker, row: Any) -> tuple[EpisodeTracker, Episodes]:
         reward, valid, end, first = row
-        first = before._lengths == 0 if first is None else first
-        returns, lengths = mask(~first, (before._returns, before._lengths))
-        returns += reward.astype(returns.dtype)
-        now = where(valid, EpisodeTracker(returns, lengths + 1, first | before._seen_start), before)
-        report = mask(end & now._seen_start, Episodes(now._returns, now._lengths, end))
-        returns, lengths = mask(~end, (now._returns, now._lengths))
-        return EpisodeTracker(returns, lengths, now._seen_start | end), report
+        starts = valid & (before._lengths == 0) if first is None else first
+        returns, lengths = mask(~starts, (before._returns, before._lengths))
+        returns += mask(valid, reward).astype(returns.dtype)
+        lengths += valid.astype(lengths.dtype)
+        seen_start = starts | before._seen_start
+        report = mask(end & seen_start, Episodes(returns, lengths, end))
+        returns, lengths = mask(~end, (returns, lengths))
+        seen_start = seen_start | end if first is None else seen_start & ~end
+        return EpisodeTracker(returns, lengths, seen_start), report
 
     return scan(step, tracker, rows)

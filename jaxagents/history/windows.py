@@ -10,9 +10,10 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction
 from jaxagents._core.draws import as_key, below
 from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.moving import take_rows
 from jaxagents.history.fields import FLAGS, Fields
-from jaxagents.history.steps import Steps, fields_of, in_lanes
+from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
 from jaxagents.targets import discounted_returns
 
 
@@ -36,6 +37,7 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
+@on_any_mesh
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
     shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
@@ -44,7 +46,7 @@ def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before:
     source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)
     flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)
-    return Steps(**take_rows(fields, shape, source, same_run(flags, before)))
+    return from_fields(take_rows(fields, shape, source, same_run(flags, before)))
 
 
 def same_run(flags: Fields, row: int) -> jax.Array:
@@ -84,6 +86,7 @@ def n_step_transition(
 
 
 @jax.jit
+@on_any_mesh
 def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
     shape, valid = rows.reward.shape, same_run(fields_of(rows), 0)
     ends: Fields = {"terminated": rows.terminated, "truncated": None, "valid": valid}
@@ -91,4 +94,5 @@ def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTre
     count = valid.sum(0)
     last = (count - 1) * shape[1] + jnp.arange(shape[1])
     alive, successor = take_rows((~rows.terminated, rows.next_observation), shape, last, count > 0)
-    return reward, jnp.where(alive, jnp.asarray(discount, reward.dtype) ** count, 0), successor
+    weight = jnp.asarray(discount, reward.dtype) ** count.astype(reward.dtype)
+    return reward, jnp.where(alive, weight, 0), successor

@@ -8,18 +8,20 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import (
     as_arrays,
-    as_flags,
     check_leading,
     check_like,
     check_shape,
     same_structure,
 )
+from jaxagents._core.draws import is_key
 from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
-from jaxagents.history import PackedHistoryFeatures, Steps, to_lanes
+from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns
-from jaxagents.history.steps import in_lanes
+from jaxagents.history.steps import from_fields, in_lanes
+from jaxagents.networks.linen import linen_scopes, no_hidden_draws
 
 Cell = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
@@ -40,11 +42,11 @@ def unroll(
             one row: all lanes at once.
         carry: The carry before row 0, `[B, ...]`.
         inputs: `[T, B, ...]`, or `[T, ...]` with `[T]` flags.
-        is_first: `[T, B]`. Swaps in `initial_carry` before that row. For runs laid end to end,
-            pass `steps.starts`.
+        is_first: `[T, B]`. Swaps in `initial_carry` before that row, valid or not. For runs laid
+            end to end, pass `steps.starts`.
         initial_carry: Shaped like `carry`, or like one lane of it.
-        valid: `[T, B]`. An invalid row leaves the carry alone and outputs zero. The cell sees zeros
-            there, on which it must be finite.
+        valid: `[T, B]`. An invalid row adds nothing to the carry and outputs zero. The cell sees
+            zeros there, on which it must be finite.
 
     >>> total = lambda carry, x: (carry + x, carry + x)
     >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
@@ -99,7 +101,8 @@ def unroll_packed(
     inputs = history.observation_features if inputs is None else inputs
     starts = jnp.arange(len(history.valid)) < history.num_episodes
     inputs, valid, starts = history.unpack((inputs, history.valid, starts))
-    steps = Steps(inputs, None, valid, jnp.zeros_like(valid), valid=valid, is_first=starts)
+    flags = {"terminated": jnp.zeros_like(valid), "valid": valid, "is_first": starts}
+    steps = from_fields(flags | {"observation": inputs, "reward": valid})
     if length is None and num_lanes is not None:
         raise ValueError(mistake("length", "a lane's length, to go with num_lanes", None))
     lanes = (
@@ -142,20 +145,24 @@ def _scan(
 
     # One call outside the scan, which jit drops. A Linen cell makes its parameters in it.
     blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
-    model, _ = cell(carry, *blank)
+    with linen_scopes() as scopes:
+        model, _ = cell(carry, *blank)
     carry = _fit(carry, "carry", model)
     if "is_first" in flags:
         initial_carry = _fit(initial_carry, "initial_carry", carry, lanes=len(shape) - 1)
+    wrong = not_flags(is_first, valid)
     if "valid" in flags:
-        rows = mask(flags["valid"], rows)
+        # Keys stay, since one lane's may serve the whole row.
+        rows = jax.tree.map(lambda x: x if is_key(x) else mask(flags["valid"], x), rows)
 
     def step(before: PyTree, row: Any) -> tuple[PyTree, PyTree]:
-        xs, is_first, valid = row
+        xs, is_first, valid, wrong = row
         start = before if is_first is None else where(is_first, initial_carry, before)
-        after, output = cell(start, *xs)
-        return (after if valid is None else where(valid, after, before)), output
+        with no_hidden_draws(scopes):
+            after, output = cell(start, *xs)
+        return spoil(wrong, (after if valid is None else where(valid, after, start), output))
 
-    carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid")))
+    carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid"), wrong))
     if "valid" in flags:
         check_leading(outputs, "outputs", shape, like)
         outputs = mask(flags["valid"], outputs)
@@ -175,7 +182,8 @@ def _fit(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTree:
     """`carry` in the dtypes of `model`, and repeated if it lacks the `lanes` leading axes."""
 
     def fit(x: Any, like: Any) -> jax.Array:
-        x = jnp.asarray(x, jnp.result_type(x, like))
+        with jax.numpy_dtype_promotion("standard"):
+            x = jnp.asarray(x, jnp.result_type(x, like))
         return jnp.broadcast_to(x, like.shape) if x.shape == like.shape[lanes:] else x
 
     carry, model = as_arrays(carry, name), as_arrays(model, "the cell's carry")

@@ -1,5 +1,6 @@
 """What every target does before its equation: check the arrays, find the runs, mask the rest."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +10,24 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_array, as_flags, as_fraction, as_real, check_shape, sum_dtype
+from jaxagents._core.arrays import (
+    as_array,
+    as_bounded,
+    as_fraction,
+    as_real,
+    check_shape,
+    sum_dtype,
+)
 from jaxagents._core.errors import mistake
+from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.methods import Method, check_method
 from jaxagents.targets import recurrence
 
 _FLAGS = ("terminated", "truncated", "valid")
 _FRACTIONS = ("discount", "lambda_")
 _CLIPS = ("clip_rho", "clip_pg_rho")
+_NEVER_NEGATIVE = dict.fromkeys(_CLIPS, "To clip nothing, pass float('inf').")
+_NEVER_NEGATIVE["ratios"] = "For log-ratios, pass jnp.exp(log_ratios)."
 
 
 @dataclass(frozen=True)
@@ -62,12 +73,16 @@ def evaluate(
     for name, value in numbers.items():
         if name in _FRACTIONS:
             numbers[name] = as_fraction(value, name, given.get("valid"))
-        elif not (name in _CLIPS and isinstance(value, float)):
+        elif name in _NEVER_NEGATIVE:
+            fix = _NEVER_NEGATIVE[name]
+            numbers[name] = as_bounded(value, name, 0, math.inf, fix, given.get("valid"))
+        else:
             numbers[name] = as_real(value, name)
     for name, value in (given | numbers).items():
         if name not in _FRACTIONS + _CLIPS or jnp.ndim(value):
             check_shape(value, name, shape, "rewards")
-    return _evaluate(equation, static, bool(stop_gradient), method, numbers, given)
+    wrong = not_flags(*flags)
+    return _evaluate(equation, static, bool(stop_gradient), method, numbers, given, wrong)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -78,13 +93,20 @@ def _evaluate(
     method: Method,
     numbers: dict[str, jax.Array],
     flags: dict[str, jax.Array],
+    wrong: jax.Array | None,
 ) -> Any:
     numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
     shape = numbers["rewards"].shape
     if shape[1:] == (1,):  # XLA vectorises along the last axis.
-        numbers, flags = jax.tree.map(lambda x: x[:, 0] if x.ndim else x, (numbers, flags))
+        numbers, flags, wrong = jax.tree.map(
+            lambda x: x[:, 0] if x.ndim else x, (numbers, flags, wrong)
+        )
     dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _FRACTIONS + _CLIPS))
     numbers = {name: x.astype(dtype) for name, x in numbers.items()}
+    if wrong is not None:
+        numbers["rewards"] = spoil(wrong & flags.get("valid", True), numbers["rewards"])
+    for name in sorted(numbers.keys() & _NEVER_NEGATIVE):
+        numbers[name] = jnp.where(numbers[name] < 0, jnp.nan, numbers[name])
     if "valid" in flags:
         numbers = {k: jnp.where(flags["valid"], x, 0) if x.ndim else x for k, x in numbers.items()}
     if "next_values" in numbers:

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents._core.arrays import as_array, as_arrays, as_flags
+from jaxagents._core.arrays import as_array, as_arrays
 from jaxagents._core.errors import fail_if
+from jaxagents._core.flags import as_flags
 from jaxagents._core.optional import import_optional
 
 
@@ -20,6 +21,15 @@ def test_values_that_fit_are_narrowed():
     values = as_array(np.array([0.5, np.inf, np.nan]), "a")
     np.testing.assert_array_equal(values, np.float32([0.5, np.inf, np.nan]), strict=True)
     assert as_array(np.zeros(2, jnp.bfloat16), "a").dtype == jnp.bfloat16
+
+
+def test_a_masked_array_is_not_read_through():
+    holed = np.ma.masked_equal([1.0, 999], 999)
+    for value in (holed, [holed, holed], list(holed)):
+        with pytest.raises(ValueError, match=r"a: .*masked.*filled"):
+            as_array(value, "a")
+    assert as_array(holed.filled(0), "a").tolist() == [1, 0]
+    assert as_array(np.ma.masked_equal([1, 2], 999), "a").tolist() == [1, 2]
 
 
 def test_text_is_refused():

@@ -69,8 +69,8 @@ def test_an_empty_log():
         ({"episode_ids": [1, 1, np.nan, 2, 2]}, "episode_ids.*row 2"),
         ({"episode_ids": list("aabbb"), "terminated": [0, 0, 1, 0, 0]}, "episode 'b'.*step 0"),
         ({"lengths": [5], "episode_terminated": [1, 1]}, "episode_terminated.*1 flags"),
-        ({"terminated": [0, 0, np.nan, 0, 0]}, "terminated.*nan"),
-        ({"lengths": [5], "includes_final_observation": True}, "6 rows.*episode 0"),
+        ({"terminated": [0, 0, np.nan, 0, 0]}, "terminated at row 2.*nan"),
+        ({"lengths": [5], "includes_final_observation": True}, "row 4.*episode 0.*closing row"),
     ],
 )
 def test_bad_marks_are_named(marks, message):
@@ -105,9 +105,111 @@ def test_pandas_columns(flag):
     )
 
 
-def test_missing_pandas_cells_are_named():
+def test_missing_cells_are_named():
     pd = pytest.importorskip("pandas")
-    with pytest.raises((TypeError, ValueError), match="terminated"):
-        from_rows(terminated=pd.array([False, None, False, False, True], "boolean"))
-    with pytest.raises(ValueError, match=r"episode_ids.*row 1"):
-        from_rows(episode_ids=pd.array(["a", None, "b", "b", "b"], "string"))
+    frame = pd.DataFrame({"x": 0.5, "y": [0, 1, 2, None, 4]}, dtype="Float64")
+    for name, column, place in [
+        ("terminated", pd.array([False, None, False, False, True], "boolean"), " at row 1"),
+        ("truncated", [0, 0, 0, np.nan, 0], " at row 3"),
+        ("episode_ids", pd.array(["a", None, "b", "b", "b"], "string"), " at row 1"),
+        ("episode_ids", np.ma.masked_equal([1, 1, 9, 2, 2], 9), " at row 2"),
+        ("observation", frame, r"\['y'\] at row 3"),
+        ("observation", pd.Series([ROWS, ROWS, None, ROWS, ROWS]), " at row 2"),
+        ("action", [None, 1, 1, 1, 1], " at row 0"),
+        ("reward", np.ma.masked_equal(ROWS, 4), " at row 4"),
+        ("reward", [1, 1, None, 1, 1], " at row 2"),
+    ]:
+        columns = dict(observation=None, action=None, reward=ROWS, terminated=np.zeros(5))
+        with pytest.raises(ValueError, match=f"{name}{place}: .*missing"):
+            ja.Steps.from_flat(**columns | {name: column})
+
+
+@pytest.mark.parametrize("name", ["observation", "action", "reward"])
+def test_a_nan_gets_a_warning_with_its_row_in_the_log(name):
+    columns = dict(observation=ROWS, action=ROWS, reward=ROWS) | {name: [0, np.nan, 0, np.nan, 0]}
+    with pytest.warns(UserWarning, match=f"{name} at row 1: .*2 missing") as caught:
+        ja.Steps.from_flat(**columns, episode_ids=list("ababb"))
+    assert caught[0].filename == __file__
+
+
+def test_a_successor_that_is_not_the_next_row_ends_the_episode():
+    now = {"x": np.float32([[0, 5], [1, 5], [10, 5], [11, 5], [20, 5], [30, 5]]), "n": np.zeros(6)}
+    then = {"x": np.float64([[1, 5], [2, 5], [11, 5], [12, 5], [21, 5], [31, 5]]), "n": np.zeros(6)}
+    then["x"] *= 1 + 2e-7
+    log = dict(observation=now, action=None, reward=np.ones(6), next_observation=then)
+    with pytest.warns(UserWarning, match="2 such rows.*row 1"):
+        steps = ja.Steps.from_flat(**log, terminated=[0, 0, 0, 1, 0, 0])
+    assert steps.truncated.tolist() == [0, 1, 0, 0, 1, 1]
+    assert steps.is_first.tolist() == [1, 0, 1, 0, 1, 1]
+    flagged = ja.Steps.from_flat(**log, terminated=steps.terminated, truncated=steps.truncated)
+    chex.assert_trees_all_equal(flagged, steps)
+    assert ja.Steps.from_flat(**log, lengths=[6]).position.tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("unit", [np.uint8(1), np.float32(1e-12), np.float16(1)])
+def test_a_jump_is_seen_at_any_scale(unit):
+    now, then = (np.uint8(x) * unit for x in ([1, 2, 4], [2, 3, 5]))
+    with pytest.warns(UserWarning, match="1 such rows"):
+        steps = ja.Steps.from_flat(now, None, [1] * 3, truncated=[0] * 3, next_observation=then)
+    assert steps.position.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("ids", [["run9", "run9", "run10"], [1, 1, 0], [7, 7, 3]])
+def test_values_for_each_episode_are_read_by_id(ids):
+    pd = pytest.importorskip("pandas")
+    log = pd.DataFrame({"id": ids, "r": 1.0, "won": [False, True, False]})
+    won = log.groupby("id").won.last()
+    for ended in (won, won.to_frame(), won.to_dict()):
+        steps = ja.Steps.from_flat(None, None, log.r, episode_ids=log.id, episode_terminated=ended)
+        assert steps.terminated.tolist() == [0, 1, 0]
+
+
+def test_a_series_that_may_be_out_of_order_gets_a_warning():
+    pd = pytest.importorskip("pandas")
+    log = pd.DataFrame({"id": ["run9", "run9", "run10"], "r": 1.0, "won": [False, True, False]})
+    by_id = log.groupby("id", as_index=False).won.last()
+    with pytest.warns(UserWarning, match="episode_terminated.*Index it by"):
+        ja.Steps.from_flat(None, None, log.r, episode_ids=log.id, episode_terminated=by_id.won)
+    with pytest.warns(UserWarning, match="lengths.*episode_ids"):
+        ja.Steps.from_flat(None, None, log.r, lengths=log.groupby("id").size())
+    ja.Steps.from_flat(None, None, log.r, lengths=pd.Series([2, 1]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"episode_ids": list("aaabb")},
+        {"lengths": [2, 1]},
+        {"lengths": [3, 2]},
+        {"episode_starts": [1, 0, 0, 1, 0]},
+        {},
+        {"lengths": [2, 1], "terminated": [0, 0, 1, 0, 0], "reward": [1, 2, 0, 3, 0]},
+        {"lengths": [2, 1], "reward": np.ma.masked_equal([1, 2, 9, 3, 9], 9)},
+        {"episode_ids": list("ababa"), "order": [0, 3, 1, 4, 2]},
+    ],
+)
+def test_closing_rows_hold_the_final_observations(changes):
+    log = {"observation": [10, 11, 12, 20, 21], "action": [0, 1, None, 1, None]}
+    log |= {"reward": [1, 2, np.nan, 3, np.nan], "terminated": [0, 1, np.nan, 0, np.nan]}
+    changes = dict(changes)
+    order = changes.pop("order", range(5))
+    log = {name: [column[i] for i in order] for name, column in log.items()} | changes
+    steps = ja.Steps.from_flat(**log, includes_final_observation=True)
+    flags = {"terminated": [0, 1, 0], "truncated": [0, 0, 1], "is_first": [1, 0, 1]}
+    expected = ja.Steps([10, 11, 20], [0, 1, 1], [1, 2, 3], next_observation=[11, 12, 21], **flags)
+    chex.assert_trees_all_equal(steps, expected)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[{"x": 1.0}] * 5, [(0.0, 1.0)] * 5, [{"x": np.ones(2)}] * 5, [jax.numpy.ones(2)] * 5],
+    ids=["dicts", "tuples", "dicts of arrays", "JAX arrays"],
+)
+def test_a_list_of_steps_is_told_to_be_stacked(rows):
+    for build in (
+        lambda x: ja.Steps.from_flat(x, None, ROWS, lengths=[5]),
+        lambda x: ja.Steps(x, None, ROWS, ROWS < 0),
+    ):
+        with pytest.raises(ValueError, match=r"observation.*stack it: jax\.tree\.map"):
+            build(rows)
+        build(jax.tree.map(lambda *x: np.stack(x), *rows))

@@ -87,13 +87,15 @@ def test_the_tracker_equals_a_loop(first, x64):
     expected = np.zeros((3, 60, 4))
     for lane in range(4):
         rewards, whole = [], first is None
-        for t in np.flatnonzero(s.valid[:, lane]):
+        for t in range(60):
             if first and s.is_first[t, lane]:
                 rewards, whole = [], True
+            if not s.valid[t, lane]:
+                continue
             rewards.append(s.reward[t, lane])
             if s.terminated[t, lane] or s.truncated[t, lane]:
                 expected[:, t, lane] = (sum(rewards), len(rewards), 1) if whole else 0
-                rewards, whole = [], True
+                rewards, whole = [], first is None
     rollouts = jax.tree.map(lambda x: x.reshape(12, 5, *x.shape[1:]), steps)
     _, found = jax.lax.scan(ja.EpisodeTracker.update, ja.EpisodeTracker.init(4), rollouts)
     np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=1e-5)
@@ -102,3 +104,57 @@ def test_the_tracker_equals_a_loop(first, x64):
 def test_the_tracker_refuses_other_lanes():
     with pytest.raises(ValueError, match=r"\[T, 4\]"):
         ja.EpisodeTracker.init(4).update(random_steps(0, (4,)))
+
+
+def test_a_flag_that_stays_set_ends_one_episode():
+    steps = ja.Steps(None, None, [1.0, 1, 0, 0, 5], [0, 1, 1, 1, 1], is_first=[1, 0, 0, 0, 1])
+    _, episodes = ja.EpisodeTracker.init(1).update(steps)
+    assert episodes.returns[episodes.valid].tolist() == [2, 5]
+
+
+@jax.jit
+def after_each(moments, batches):
+    return jax.lax.scan(lambda m, x: (m.update(x), None), moments, batches)[0]
+
+
+@pytest.mark.parametrize(
+    ("seen", "mean", "shift", "growth"),
+    [(1e5, 100, 0.3, 1), (1e5, 1000, -0.3, 2), (3e7, 0, 0, 1), (3e7, 100, 5, 3), (2e8, -7, 0, 20)],
+)
+def test_moments_follow_the_data_late_in_a_run(seen, mean, shift, growth):
+    rng = np.random.default_rng(0)
+    x = (mean + shift + 1.3 * growth * rng.standard_normal((500_000, 1))).astype(np.float32)
+    start = ja.RunningMoments(*map(jnp.float32, (seen, mean, 1.69)))
+    found, count = after_each(start, x), seen + len(x)
+    right = (seen * mean + x.sum(dtype=float)) / count
+    variance = (seen * (1.69 + (mean - right) ** 2) + ((x - right) ** 2).sum(dtype=float)) / count
+    assert float(found.count) - seen == pytest.approx(len(x), rel=0.02)
+    assert float(found.mean) == pytest.approx(right, abs=0.01 + 1e-5 * abs(mean))
+    assert float(found.variance) == pytest.approx(variance, rel=1e-3)
+
+
+def test_moments_follow_a_constant():
+    start = ja.RunningMoments(*map(jnp.float32, (5e5, 100, 0)))
+    found = after_each(start, np.full((500_000, 1), 100.3, np.float32))
+    assert float(found.mean) == pytest.approx(100.15, abs=0.01)
+
+
+def test_a_tiny_variance_survives_the_first_update():
+    moments = ja.RunningMoments.init(0.0).update(np.array([-1e-6, 1e-6]))
+    assert float(moments.variance) == pytest.approx(1e-12, rel=1e-5)
+
+
+@pytest.mark.parametrize("count", [2, 2.0, np.float64(2)])
+def test_moments_may_be_set_with_plain_numbers(count):
+    moments = ja.RunningMoments.init(np.zeros(3)).replace(count=count, mean=3, variance=np.ones(3))
+    assert moments.normalize(np.full((1, 3), 4)).tolist() == [[1] * 3]
+    moments = moments.update(np.ones((2, 3)))
+    chex.assert_trees_all_equal(jax.tree.leaves(moments), [4, np.full(3, 2), np.full(3, 1.5)])
+
+
+def test_moments_have_gradients():
+    def variance(x):
+        return ja.RunningMoments.init(0.0).update(x[:1]).update(x[1:]).variance
+
+    x = jnp.array([0.1, 0.7, 2.3])
+    chex.assert_trees_all_close(jax.grad(variance)(x), jax.grad(jnp.var)(x), atol=1e-6)

@@ -136,3 +136,13 @@ def test_episodes_may_hold_random_keys():
     keys = jax.random.split(jax.random.key(0), 3)
     parts = [episode([1, 2], extras=keys[:2]), episode([3], extras=keys[2:])]
     assert (ja.Steps.from_episodes(parts, capacity=5).extras[:3] == keys).all()
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 3)])
+def test_a_list_that_could_be_steps_or_columns_gets_a_warning(shape):
+    zeros, items = np.zeros(shape), [jnp.zeros(shape)] * 3
+    with pytest.warns(UserWarning, match="observation.*read as a column"):
+        steps = ja.Steps(items, None, zeros, zeros)
+    with pytest.warns(UserWarning, match="extras.*read as a column"):
+        steps.replace(extras=items)
+    ja.pack_history(steps.replace(extras=tuple(items), info=items[:2]), 0.9)

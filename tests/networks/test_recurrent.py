@@ -21,6 +21,8 @@ def test_known_values(x64):
     carry, sums = ja.unroll(
         total, 0, [1, 9, 2], valid=[1, 0, 1], is_first=[0, 1, 0], initial_carry=5
     )
+    assert (carry, sums.tolist()) == (7, [1, 0, 7])
+    carry, sums = ja.unroll(total, 0, [1, 9, 2], valid=[1, 0, 1])
     assert (carry, sums.tolist()) == (3, [1, 0, 3])
     carry, _, successors = ja.unroll_successors(total, 0, [1, 2], [2, 5])
     assert (carry, successors.tolist()) == (3, [3, 8])
@@ -106,3 +108,44 @@ def test_a_linen_cell_initialises_inside_a_module():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         ja.unroll(total, np.zeros(2), np.zeros((3, 2)), **options)
+
+
+def test_a_scalar_in_the_carry_is_told_to_get_lanes():
+    def cell(carry, x):
+        return (carry[0] + x, carry[1] + 1), x
+
+    x, first = jnp.ones((4, 3)), {"is_first": np.zeros((4, 3), bool), "initial_carry": (0.0, 0)}
+    with pytest.raises(ValueError, match=r"carry\[1\].*jnp\.full\(\(3,\), x\)"):
+        ja.unroll(cell, (jnp.zeros(3), 0), x, **first)
+    assert ja.unroll(cell, (jnp.zeros(3), jnp.full((3,), 0)), x, **first)[0][1].tolist() == [4] * 3
+
+
+class Dropping(nn.Module):
+    @nn.compact
+    def __call__(self, carry, x):
+        return carry, nn.Dropout(0.5, deterministic=False)(x)
+
+
+def test_linen_dropout_is_refused_unless_its_keys_are_inputs():
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x):
+            return ja.unroll(Dropping(), carry, x)
+
+    carry, x, rngs = jnp.zeros(2), jnp.ones((4, 2, 64)), {"dropout": KEY}
+    bound = Dropping().bind({}, rngs=rngs)
+    for use in (
+        lambda: ja.unroll(bound, carry, x),
+        lambda: ja.unroll_successors(lambda c, x: bound(c, x), carry, x, x),
+        lambda: Outer().apply({}, carry, x, rngs=rngs),
+    ):
+        with pytest.raises(TypeError, match=r"make_rng.*keys in the inputs"):
+            use()
+
+    def cell(carry, row):
+        x, keys = row
+        return Dropping().apply({}, carry, x, rngs={"dropout": keys.ravel()[0]})
+
+    valid = np.array([[False, True]] * 4)
+    masks = ja.unroll(cell, carry, (x, jax.random.split(KEY, (4, 2))), valid=valid)[1][:, 1]
+    assert len(np.unique(masks, axis=0)) == 4

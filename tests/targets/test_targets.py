@@ -266,3 +266,34 @@ def test_complex_numbers_are_refused_rather_than_halved():
     }.items():
         with pytest.raises(TypeError, match=f"{name}: expected real numbers"):
             use()
+
+
+@pytest.mark.parametrize("target", [ja.vtrace, ja.retrace])
+def test_a_negative_ratio_is_refused_or_gives_nan(target):
+    inputs = KNOWN | {"q_values": KNOWN["values"], "ratios": np.array([1, -0.5, 1, 1])}
+    with pytest.raises(ValueError, match=r"ratios.*-0\.5.*jnp\.exp"):
+        call(target, inputs)
+    chex.assert_tree_all_finite(call(target, inputs, valid=[1, 0, 1, 1]))
+    found = jax.jit(lambda x: call(target, inputs, ratios=x))(inputs["ratios"])
+    assert np.isnan(jax.tree.leaves(found)[0]).tolist() == [1, target is ja.vtrace, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["clip_rho", "clip_pg_rho"])
+def test_a_negative_clip_is_refused_or_gives_nan(name):
+    def advantages(clip):
+        return call(ja.vtrace, KNOWN | {name: clip})[0]
+
+    with pytest.raises(ValueError, match=name):
+        advantages(-1.0)
+    assert np.isnan(jax.jit(advantages)(-1.0)[0])
+    chex.assert_trees_all_equal(advantages(float("inf")), advantages(9))
+
+
+def test_quantiles_are_told_to_be_mapped():
+    def returns(values):
+        return call(ja.n_step_returns, KNOWN, next_values=values, n=3)
+
+    quantiles = np.outer(KNOWN["next_values"], [1, 0])
+    with pytest.raises(ValueError, match=r"next_values.*jax\.vmap\(f, -1, -1\)"):
+        returns(quantiles)
+    assert jax.vmap(returns, -1, -1)(quantiles).T.tolist() == [[4, 6, 5, 4], [2, 2, 5, 4]]

@@ -1,0 +1,48 @@
+"""Flags given as numbers. One that is neither 0 nor 1 is refused or, if it is traced, gives NaN."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import Array, as_array
+from jaxagents._core.errors import PyTree, is_traced, mistake
+
+
+def as_flags(value: Any, name: str) -> Array:
+    """Returns booleans. A trace cannot check the numbers, so pass those to `not_flags` too."""
+    flags = as_array(value, name)
+    if flags.dtype == bool:
+        return flags
+    if not is_traced(flags):
+        numbers = np.asarray(flags)
+        others = numbers[(numbers != 0) & (numbers != 1)]
+        if others.size:
+            fix = "Pass flags, not discounts or counts."
+            raise ValueError(mistake(name, "booleans, or 0 and 1", others[0], fix))
+    return flags != 0
+
+
+def not_flags(*values: Any) -> jax.Array | None:
+    """Where any of these equally shaped, traced flags is neither 0 nor 1; None if none can be."""
+    traced = [jnp.asarray(value) for value in values if is_traced(value)]
+    wrong = [(x != 0) & (x != 1) for x in traced if x.dtype != bool]
+    return functools.reduce(jnp.logical_or, wrong) if wrong else None
+
+
+def spoil(wrong: jax.Array | None, tree: PyTree) -> PyTree:
+    """Puts NaN in the `wrong` rows of each float leaf. It multiplies, to spoil gradients too."""
+    if wrong is None:
+        return tree
+
+    def leaf(x: Any) -> Any:
+        if not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+            return x
+        leads = jnp.shape(x)[: wrong.ndim] == wrong.shape
+        rows = wrong if leads else wrong.any()
+        factor = jnp.where(rows, jnp.nan, 1).astype(jnp.result_type(x))
+        return x * factor.reshape(rows.shape + (1,) * (jnp.ndim(x) - rows.ndim))
+
+    return jax.tree.map(leaf, tree)
