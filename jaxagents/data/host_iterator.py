@@ -35,7 +35,7 @@ class _Cursor(NamedTuple):
     def without_chunk(self) -> "_Cursor":
         """The same position, to be read from the host."""
         zero = np.uint32(0)
-        more = (self.more | (self.row < self.rows)).astype(np.uint32)
+        more = ((self.more != 0) | (self.row < self.rows)).astype(np.uint32)
         return self._replace(streak=zero, row=zero, rows=zero, more=more)
 
 

@@ -1,6 +1,8 @@
 """Reading a Minari data set's episodes into NumPy rows, and holding each to its metadata."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -8,13 +10,10 @@ import numpy as np
 
 from jaxagents._core.arrays import check_shape
 from jaxagents._core.errors import mistake
-from jaxagents._core.optional import import_optional
-from jaxagents.data.minari_spaces import ARROW_STEPS, PACKAGE, cast, map_space
+from jaxagents.data import minari_files as files
+from jaxagents.data.minari_spaces import ARROW_STEPS, cast, map_space
 from jaxagents.history.fields import FIELDS, FLAGS, Fields
 
-# Opening an HDF5 file is slow, and keeping it open grows its cache.
-_HDF5_EPISODES = 64
-_DAMAGED = "The data set is damaged: record or fetch it again."
 _TOO_WIDE = "If it needs 64 bits, turn them on: jax.config.update('jax_enable_x64', True)."
 
 
@@ -22,26 +21,27 @@ class Episodes:
     """The `ids` and `lengths` of a data set's episodes, and the means to read a range of them."""
 
     def __init__(self, dataset: Any, purpose: str) -> None:
-        dataset = _opened(dataset, purpose)
+        dataset = files.open_dataset(dataset, purpose)
         self.name: str = dataset.id
         self.ids = np.array(dataset.episode_indices, np.int64)
         self._storage = dataset.storage
         self._spaces = {"observations": dataset.observation_space, "actions": dataset.action_space}
         # Settled now, since a callback's thread may read under another setting.
         self._rounds = jax.dtypes.canonicalize_dtype(np.float64) == np.float32
+        self._warned = False
         self._row = self._example_row()
-        described = self._fetch(self._storage.get_episode_metadata, self.ids)
-        self.lengths = np.fromiter((_length(*each) for each in described), np.int64)
+        self.lengths = np.fromiter(files.read_lengths(self._storage, self.name, self.ids), np.int64)
         if self.lengths.sum() != dataset.total_steps:
             for number in range(len(self.ids)):  # Names the episode at fault, if there is one.
                 self.read(number, number + 1, self.lengths[number])
             expected = f"{dataset.total_steps} steps, as its metadata says"
             found = f"{self.lengths.sum()} in {len(self.ids)} episodes"
-            raise ValueError(mistake(f"data set {self.name!r}", expected, found, _DAMAGED))
+            fix = files.damaged(self._storage.data_path / files.METADATA)
+            raise ValueError(mistake(f"data set {self.name!r}", expected, found, fix))
 
     def subject(self, episode_id: int) -> str:
         """An episode as errors name it."""
-        return f"episode {episode_id} of {self.name!r}"
+        return files.episode_name(self.name, episode_id)
 
     def read(
         self, start: int, stop: int, capacity: int, tick: Callable[[], Any] = lambda: None
@@ -49,31 +49,26 @@ class Episodes:
         """The episodes `ids[start:stop]` end to end, padded with zeros to `capacity` rows."""
         rows = jax.tree.map(lambda x: np.zeros((capacity, *x.shape), x.dtype), self._row)
         columns, end = jax.tree.leaves(rows), 0
-        stored = self._fetch(self._storage.get_episodes, self.ids[start:stop])
-        for (subject, episode), length in zip(stored, self.lengths[start:stop], strict=True):
-            leaves = jax.tree.leaves(self._steps(subject, episode, int(length)))
+        stored = self._fetch(self.ids[start:stop])
+        for episode, length in zip(stored, self.lengths[start:stop], strict=True):
+            steps = self._steps(episode, int(length))
+            if not self._warned and (nans := np.flatnonzero(np.isnan(steps["reward"]))).size:
+                message = (
+                    f"{self.subject(episode['id'])}: the reward at step {nans[0]} is NaN, which "
+                    "spreads to returns and losses. Later episodes may hold more. Replace them, "
+                    "or leave such episodes out with dataset.filter_episodes."
+                )
+                warnings.warn(message, UserWarning, stacklevel=3)
+                self._warned = True
+            leaves = jax.tree.leaves(steps)
             for column, leaf in zip(columns, leaves, strict=True):
                 column[end : end + length] = leaf
             end += length
             tick()
         return dict.fromkeys(FIELDS) | rows
 
-    def _fetch(
-        self, get: Callable[[list[int]], Iterable[Fields]], ids: np.ndarray
-    ) -> Iterator[tuple[str, Fields]]:
-        # Asked for several at once, Arrow storage can give one episode's rows another's id.
-        size = _HDF5_EPISODES if self._storage.FORMAT == "hdf5" else 1
-        for start in range(0, len(ids), size):
-            group, done = ids[start : start + size].tolist(), 0
-            try:
-                for item in get(group):
-                    yield self.subject(group[done]), item
-                    done += 1
-                if done < len(group):
-                    raise LookupError("no rows")
-            except (LookupError, OSError, ValueError, AssertionError) as error:
-                subject, found = self.subject(group[done]), f"{type(error).__name__}: {error}"
-                raise ValueError(mistake(subject, "files that Minari can read", found)) from error
+    def _fetch(self, ids: np.ndarray) -> Iterator[Fields]:
+        return files.read_episodes(self._storage, self.name, ids)
 
     def _example_row(self) -> Fields:
         """The shapes and dtypes of a row: the spaces', with floats as wide as they are stored."""
@@ -87,7 +82,7 @@ class Episodes:
         subject = self.subject(self.ids[0]) if len(self.ids) else f"data set {self.name!r}"
         for name, space in self._spaces.items():  # Refuses a space before Minari decodes it.
             map_space(leaf, space, f"{subject}: {name}")
-        first = [episode for _, episode in self._fetch(self._storage.get_episodes, self.ids[:1])]
+        first = list(itertools.islice(self._fetch(self.ids[:1]), 1))
         observation, action = (
             map_space(leaf, space, f"{subject}: {name}", *(episode[name] for episode in first))
             for name, space in self._spaces.items()
@@ -98,11 +93,11 @@ class Episodes:
         row = {"observation": observation, "next_observation": observation, "action": action}
         return row | {"reward": reward} | dict.fromkeys(FLAGS, jax.ShapeDtypeStruct((), bool))
 
-    def _steps(self, subject: str, episode: Fields, length: int) -> Fields:
+    def _steps(self, episode: Fields, length: int) -> Fields:
         """One stored episode as checked rows."""
-        found = np.size(episode["rewards"])
+        subject, found = self.subject(episode["id"]), np.size(episode["rewards"])
         if found != length:
-            fix = _DAMAGED
+            fix = files.damaged(files.length_file(self._storage, episode["id"]))
             if self._storage.FORMAT != "hdf5" and length > ARROW_STEPS:
                 fix = (
                     f"Minari misreads {self._storage.FORMAT} episodes of over {ARROW_STEPS:,} "
@@ -114,7 +109,8 @@ class Episodes:
             stored = np.asarray(stored)
             if stored.shape != (count, *like.shape):
                 expected = f"shape {(count, *like.shape)} for {length} steps"
-                raise ValueError(mistake(path, expected, stored.shape, _DAMAGED))
+                fix = files.damaged(self._storage.data_path / files.METADATA)
+                raise ValueError(mistake(path, expected, stored.shape, fix))
             return cast(stored, like.dtype, path, _TOO_WIDE * self._rounds, self._rounds)
 
         def nest(name: str, like: Any, count: int) -> Any:
@@ -126,14 +122,14 @@ class Episodes:
         seen = nest("observations", self._row["observation"], length + 1)
         last = np.arange(length) == length - 1
         terminated, truncated = (
-            _end_flags(episode[name], f"{subject}: {name}", last)
+            _end_flags(_flat(episode[name]), f"{subject}: {name}", last)
             for name in ("terminations", "truncations")
         )
         return {
             "observation": jax.tree.map(lambda x: x[:-1], seen),
             "next_observation": jax.tree.map(lambda x: x[1:], seen),
             "action": nest("actions", self._row["action"], length),
-            "reward": column(f"{subject}: rewards", episode["rewards"], self._row["reward"]),
+            "reward": column(f"{subject}: rewards", _flat(episode["rewards"]), self._row["reward"]),
             "terminated": terminated,
             "truncated": truncated | (last & ~terminated),
             "valid": True,
@@ -141,27 +137,9 @@ class Episodes:
         }
 
 
-def _opened(dataset: Any, purpose: str) -> Any:
-    minari = import_optional("minari", purpose, PACKAGE)
-    if isinstance(dataset, minari.MinariDataset):
-        return dataset
-    if not isinstance(dataset, str):
-        fix = "To read a folder, pass minari.MinariDataset(folder / 'data')."
-        found = type(dataset).__name__
-        raise TypeError(mistake("dataset", "a MinariDataset or its id", found, fix))
-    try:
-        return minari.load_dataset(dataset, download=False)
-    except FileNotFoundError as error:
-        found = f"none named {dataset!r} in {minari.storage.get_dataset_path()}"
-        fix = "Check the id and MINARI_DATASETS_PATH, or fetch it with minari.download_dataset."
-        raise ValueError(mistake("dataset", "a local data set", found, fix)) from error
-
-
-def _length(subject: str, metadata: Fields) -> int:
-    length = metadata.get("total_steps")
-    if not isinstance(length, int | np.integer) or length < 0:
-        raise ValueError(mistake(subject, "a count as its total_steps", length, _DAMAGED))
-    return int(length)
+def _flat(stored: np.ndarray) -> np.ndarray:
+    """Minari's standard gives rewards and flags as `[N, 1]`, though its collector writes `[N]`."""
+    return stored[:, 0] if stored.shape[1:] == (1,) else stored
 
 
 def _end_flags(stored: Any, path: str, last: np.ndarray) -> np.ndarray:

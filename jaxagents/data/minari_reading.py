@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.optional import import_optional
+from jaxagents.data.iterator_base import never_cut_short
 from jaxagents.data.minari_episodes import Episodes
 from jaxagents.history.steps import Steps, unchecked
 
@@ -24,14 +25,16 @@ def from_minari(dataset: MinariDataset | str) -> Steps:
     """Loads a data set as `[N]` steps with `next_observation`, episode after episode. Host only.
 
     An episode that did not terminate is marked truncated. `infos` are not loaded. Values take
-    JAX's dtypes, so float64 is exact under x64 and rounded to float32 otherwise.
+    JAX's dtypes, so float64 is exact under x64 and rounded to float32 otherwise. NaN rewards are
+    kept, with a warning.
 
     Args:
         dataset: A `MinariDataset`, filtered or split if you like, or the id of a local one.
             Nothing is ever downloaded.
 
     Raises:
-        ValueError: An episode disagrees with its metadata or its spaces, or a space is not numeric.
+        ValueError: A file is damaged, an episode disagrees with its metadata or its spaces, or a
+            space is not numeric.
     """
     episodes = Episodes(dataset, "from_minari")
     tqdm = import_optional("tqdm", "from_minari").tqdm
@@ -77,6 +80,9 @@ class _Chunks:
         return len(self._cuts) - 1
 
     def __iter__(self) -> Iterator[Steps]:
+        return never_cut_short(self._read())
+
+    def _read(self) -> Iterator[Steps]:
         for start, stop in itertools.pairwise(self._cuts):
             # Left on the host: compiled code reads this in a callback, which must not call JAX.
             yield unchecked(Steps, self._episodes.read(start, stop, self._capacity))

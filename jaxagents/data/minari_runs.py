@@ -31,6 +31,7 @@ class Runs:
                 fix = f"Move it into the observation, or drop it: steps.replace({name}=None)."
                 found = "arrays that would be lost"
                 raise ValueError(mistake(f"steps.{name}", None, found, fix))
+        self.reward_dtype = np.dtype(np.float32 if fields["reward"].dtype == np.float32 else float)
         self._has_lanes = fields["reward"].ndim == 2
         fields = jax.device_get(fields)
         if not self._has_lanes:
@@ -58,14 +59,13 @@ class Runs:
         start, lane, subject = self._starts[number], self._lanes[number], self.subject(number)
         run = jax.tree.map(lambda x: x[start : start + self.lengths[number], lane], self._fields)
         seen = run["observation"], run["next_observation"]
-        wide = np.float32 if run["reward"].dtype == np.float32 else np.float64
         return {
             "id": number,
             "observations": map_space(
                 _joined, spaces[0], f"{subject}: observation", specs[0], *seen
             ),
             "actions": map_space(_stored, spaces[1], f"{subject}: action", specs[1], run["action"]),
-            "rewards": cast(run["reward"], wide, f"{subject}: reward", "Rescale it."),
+            "rewards": cast(run["reward"], self.reward_dtype, f"{subject}: reward", "Rescale it."),
             "terminations": run["terminated"],
             "truncations": run["truncated"],
             "infos": {},

@@ -33,6 +33,12 @@ def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTre
     return children if isinstance(space, spaces.Dict) else tuple(children.values())
 
 
+def is_image(space: Any) -> bool:
+    """Whether Minari stores this leaf as JPEG under `jpeg_encoding`."""
+    storage = import_optional("minari.dataset.minari_storage", "Minari data", PACKAGE)
+    return storage.is_image_space(space)
+
+
 def _keys(nest: Any) -> list[Any]:
     if isinstance(nest, Mapping):
         return list(nest)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,10 @@ import numpy as np
 
 from jaxagents._core.errors import PyTree, mistake, named_leaves, require_concrete
 from jaxagents._core.optional import import_optional
+from jaxagents.data.minari_draft import write_draft
+from jaxagents.data.minari_files import METADATA
 from jaxagents.data.minari_runs import Runs
-from jaxagents.data.minari_spaces import ARROW_STEPS, PACKAGE
+from jaxagents.data.minari_spaces import ARROW_STEPS, PACKAGE, is_image, map_space
 from jaxagents.history.steps import Steps
 from jaxagents.specs.conversions import to_gymnasium
 from jaxagents.specs.nests import is_spec, named_specs
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from minari import MinariDataset
 
 _FORMATS = ("hdf5", "arrow", "parquet")
+_JPEG_SIDE = 65_500  # The longest that libjpeg takes.
 
 
 def to_minari(
@@ -37,8 +39,9 @@ def to_minari(
 ) -> MinariDataset:
     """Writes each run as an episode of a new local data set, and returns that. Host only.
 
-    Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
-    leaves no new data set, and any old one as it was.
+    Runs go lane after lane, and one that did not terminate is marked truncated. The data set
+    appears only once it has been read back and found equal. A call that fails leaves no new data
+    set, and any old one as it was.
 
     Args:
         steps: `[T]` or `[T, B]` steps with `next_observation`, and without `extras` or `info`.
@@ -47,7 +50,11 @@ def to_minari(
         action_spec: The same for one action.
         data_format: `"hdf5"`, or `"arrow"` or `"parquet"` for episodes of up to 32,767 steps.
         jpeg_encoding: Store uint8 images of 32 by 32 and up as JPEG, which changes their pixels.
+            They must be shaped `[H, W]` or `[H, W, 3]`.
         overwrite: Replace a data set that has this id.
+
+    Raises:
+        OSError: The disk has too little room, or did not keep what was written.
     """
     minari = import_optional("minari", "to_minari", PACKAGE)
     require_concrete(steps, "to_minari", "Return the steps from compiled code, and write them.")
@@ -59,6 +66,10 @@ def to_minari(
     target = _target(minari, dataset_id, overwrite)
     specs = {"observation_spec": observation_spec, "action_spec": action_spec}
     spaces = [_space(spec, name, data_format) for name, spec in specs.items()]
+    if jpeg_encoding:
+        _check_jpeg(spaces[0], "observation_spec", takes_images=True)
+        # Arrow storage pads the actions to the observations' length, but forgets JPEG ones.
+        _check_jpeg(spaces[1], "action_spec", takes_images=data_format == "hdf5")
     runs = Runs(steps)
     if data_format != "hdf5" and runs.lengths.max() > ARROW_STEPS:
         subject, found = runs.subject(int(np.argmax(runs.lengths))), runs.lengths.max()
@@ -70,15 +81,8 @@ def to_minari(
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=root) as folder:
         draft = Path(folder, "draft")
         draft.mkdir()
-        storages = minari.dataset.minari_storage.MinariStorage
-        storages.new(draft / "data", *spaces, data_format=data_format, jpeg_encoding=jpeg_encoding)
-        # Opened anew, to write for the spaces that readers see: to them every Discrete is int64.
-        storage = storages.read(draft / "data")
-        storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
-        _fill(storage, runs.episodes(storage.observation_space, storage.action_space), minari)
-        namespace = dataset_id.rpartition("/")[0]
-        if namespace and namespace not in minari.namespace.list_local_namespaces():
-            minari.namespace.create_namespace(namespace)
+        write_draft(minari, draft / "data", dataset_id, runs, spaces, data_format, jpeg_encoding)
+        _create_namespaces(minari, root, dataset_id, Path(folder))
         if overwrite and target.exists():
             _replace(target, draft)
         else:
@@ -95,7 +99,7 @@ def _target(minari: Any, dataset_id: str, overwrite: bool) -> Path:
         expected = "an id such as 'expert-v0' or 'cartpole/expert-v0'"
         raise ValueError(mistake("dataset_id", expected, repr(dataset_id)))
     target: Path = minari.storage.get_dataset_path(dataset_id).absolute()
-    if target.exists() and not (target / "data" / "metadata.json").exists():
+    if target.exists() and not (target / "data" / METADATA).exists():
         found = f"{target}, which is not a data set"
         raise ValueError(mistake("dataset_id", "a free id", found, "Choose another."))
     if target.exists() and not overwrite:
@@ -121,12 +125,31 @@ def _space(spec: PyTree, name: str, data_format: str) -> Any:
     return to_gymnasium(spec)
 
 
-def _fill(storage: Any, episodes: Iterator[dict[str, Any]], minari: Any) -> None:
-    # Arrow storage measures every file after each episode, in quadratic time. Once is enough.
-    storage.get_size = lambda: 0.0
-    storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
-    del storage.get_size
-    storage.update_metadata({"dataset_size": storage.get_size()})
+def _check_jpeg(space: Any, name: str, takes_images: bool) -> None:
+    """Refuses what Minari would take for an image, and then fail to encode."""
+
+    def check(path: str, leaf: Any) -> None:
+        if not is_image(leaf):
+            return
+        if leaf.shape[2:] not in ((), (3,)) or max(leaf.shape) > _JPEG_SIDE:
+            expected = f"an image [H, W] or [H, W, 3] of at most {_JPEG_SIDE:,} a side"
+            fix = "JPEG holds no other: reshape it, or pass jpeg_encoding=False."
+            raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
+        if not takes_images:
+            fix = "Only HDF5 encodes those: pass data_format='hdf5' or jpeg_encoding=False."
+            raise ValueError(mistake(path, "no image as an action", f"shape {leaf.shape}", fix))
+
+    map_space(check, space, name)
+
+
+def _create_namespaces(minari: Any, root: Path, dataset_id: str, scratch: Path) -> None:
+    """Moves each marker into place. Minari's own call leaves an empty file on a full disk."""
+    for namespace in reversed(Path(dataset_id).parents[:-1]):
+        marker = root / namespace / minari.namespace.NAMESPACE_METADATA_FILENAME
+        if not marker.exists():
+            (scratch / marker.name).write_text("{}")
+            marker.parent.mkdir(exist_ok=True)
+            (scratch / marker.name).replace(marker)
 
 
 def _replace(target: Path, draft: Path) -> None:

@@ -5,13 +5,14 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents.data.iterator_base import interrupted
 
 # A chunk is large enough to hide a callback's cost, and small enough to copy at each one.
 _CHUNK_BATCHES = 512
@@ -29,7 +30,8 @@ def already_read(found: str) -> ValueError:
     """The error for an iterator that is used again."""
     fix = (
         "An iterator over a Python iterable is single-use: carry on with the one that get_next "
-        "returned, or use an ArrayDataset to replay."
+        "returned, or use an ArrayDataset to replay. If an interrupt lost that one, open the "
+        "source again."
     )
     return ValueError(mistake("iterator", "the latest position", found, fix))
 
@@ -53,6 +55,14 @@ class Layout:
         return [np.zeros((count, *s), d) for s, d in zip(self.shapes, self.dtypes, strict=True)]
 
 
+class _Pending(NamedTuple):
+    """Batches that were read ahead. It is replaced whole, so no interrupt can half update it."""
+
+    position: int  # of the first one
+    size: int
+    leaves: list[np.ndarray]  # stacked
+
+
 class Source:
     """A Python iterator, and the batches read from it that nobody is known to have used.
 
@@ -63,10 +73,8 @@ class Source:
     def __init__(self, iterable: Iterable[PyTree]) -> None:
         self.number = next(_numbers)
         self.layout: Layout | None = None  # stays None if there is no batch at all
-        self.position = 0  # of the first pending batch
         self._items = iter(iterable)
-        self._pending: list[np.ndarray] = []  # leaves, stacked
-        self._count = 0
+        self._pending = _Pending(0, 0, [])
         self._ended = False
         self._x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
         self._error: Exception | None = None
@@ -93,7 +101,7 @@ class Source:
             self.layout, dtypes=tuple(np.asarray(leaf).dtype for _, leaf in named)
         )
         self._paths = [path for path, _ in named_leaves(first, "")]
-        self._pending, self._count = [leaf[None] for leaf in leaves], 1
+        self._pending = _Pending(0, 1, [leaf[None] for leaf in leaves])
 
     def take(self, position: int, wanted: int) -> tuple[list[np.ndarray], int, bool]:
         """Returns up to `wanted` stacked batches, their count, and whether more follow.
@@ -101,31 +109,33 @@ class Source:
         Only the first counts as used. The next call's `position` tells how many others were, so
         a program that stops half way through a chunk loses none.
         """
-        used = (position - self.position) % _POSITIONS
-        if used > self._count:
+        used = (position - self._pending.position) % _POSITIONS
+        if used > self._pending.size:
             raise already_read(f"position {position}, which was read already")
         self._drop(used)
-        self._read(wanted + 1 - self._count)
-        count = min(wanted, self._count)
+        self._read(wanted + 1 - self._pending.size)
+        count = min(wanted, self._pending.size)
         if not count and self._error is not None:
             raise self._error
-        leaves = [leaf[:count] for leaf in self._pending]
-        more = self._count > count or self._error is not None
+        leaves = [leaf[:count] for leaf in self._pending.leaves]
+        more = self._pending.size > count or self._error is not None
         self._drop(min(count, 1))
         return leaves, count, more
 
     def _drop(self, count: int) -> None:
-        self._pending = [leaf[count:] for leaf in self._pending]
-        self._count -= count
-        self.position += count
+        position, size, leaves = self._pending
+        self._pending = _Pending(position + count, size - count, [leaf[count:] for leaf in leaves])
 
     def _read(self, wanted: int) -> None:
         """Adds up to `wanted` batches to those pending."""
-        if wanted <= 0 or self._ended or self.layout is None:
+        if wanted <= 0 or self._ended or self._error is not None or self.layout is None:
             return
-        given, count = self._given, 0
+        given, count, failure = self._given, 0, None
         block = given.zeros(wanted)
         columns = list(zip(block, given.shapes, given.dtypes, self._paths, strict=True))
+        # An interrupt from here on may drop a batch or finish a generator. So the error is set
+        # first, and cleared only when all that was read has been kept.
+        self._error = interrupted("Reading the source")
         try:
             for item in itertools.islice(self._items, wanted):
                 leaves, structure = jax.tree_util.tree_flatten(item)
@@ -140,34 +150,36 @@ class Source:
                     column[count] = leaf
                 count += 1
         except Exception as error:
-            self._error = error
-        except BaseException as error:
-            # An interrupt finishes a generator, which must not pass for the end of the data.
-            self._error = RuntimeError(f"The source was interrupted by {error!r}.")
-            raise
+            failure = error
         finally:
-            self._keep(block, count)
-            self._ended = count < wanted or self._error is not None
+            misfit = self._keep(block, count)
+        self._ended = count < wanted
+        self._error = failure if misfit is None else misfit
+
+    def _name(self, row: int) -> str:
+        """A batch as errors name it, from its row in the block being read."""
+        return f"batch {self._pending.position + self._pending.size + row}"
 
     def _differs(self, row: int, path: str, expected: object, found: object) -> ValueError:
-        subject = f"batch {self.position + self._count + row}{path}"
+        subject = self._name(row) + path
         return ValueError(mistake(subject, f"{expected}, like batch 0", found, _SAME_FIX))
 
-    def _keep(self, block: list[np.ndarray], count: int) -> None:
-        """Appends the first `count` rows in JAX's dtypes, up to the first that doesn't fit."""
+    def _keep(self, block: list[np.ndarray], count: int) -> ValueError | None:
+        """Appends `count` rows in JAX's dtypes. If one doesn't fit, stops and returns its error."""
         try:
             narrow = self._narrow([column[:count] for column in block], "")
         except ValueError:
             for row in range(count):
                 try:
-                    name = f"batch {self.position + self._count + row}"
-                    self._narrow([column[row : row + 1] for column in block], name)
+                    self._narrow([column[row : row + 1] for column in block], self._name(row))
                 except ValueError as error:
-                    self._error = error
-                    return self._keep(block, row)
+                    self._keep(block, row)
+                    return error
             raise
-        self._pending = [np.concatenate(pair) for pair in zip(self._pending, narrow, strict=True)]
-        self._count += count
+        position, size, leaves = self._pending
+        leaves = [np.concatenate(pair) for pair in zip(leaves, narrow, strict=True)]
+        self._pending = _Pending(position, size + count, leaves)
+        return None
 
     def _narrow(self, leaves: list[np.ndarray], name: str) -> list[Any]:
         with jax.enable_x64(self._x64):  # a callback's thread may have another setting
