@@ -44,6 +44,7 @@ def write_draft(
         for episode in runs.episodes(storage.observation_space, storage.action_space):
             # h5py can crash on a full disk, and others may be filling this one too.
             size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(episode))
+            size *= 2 if data_format == "hdf5" else 1  # HDF5 pads arrays to whole chunks.
             _require_room(folder, f"episode {episode['id']} of {name}", size)
             yield minari.data_collector.EpisodeBuffer(**episode)
 

@@ -1,6 +1,9 @@
+import collections
 import functools
 import gc
 import itertools
+import pathlib
+import sys
 import tracemalloc
 import weakref
 
@@ -10,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents.data import dataset_iterator, get_next, has_next
+from jaxagents.data import ArrayDataset, dataset_iterator, get_next, has_next
+
+FOLDER = str(pathlib.Path(get_next.__code__.co_filename).parent)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -172,6 +177,90 @@ def test_an_interrupt_is_not_taken_for_the_end():
     assert batch == 2
     with pytest.raises(RuntimeError, match="interrupted"):
         get_next(iterator)
+
+
+def interrupted(point, call):
+    """Interrupts `call` at its `point`th call, line or return, and says if it got that far."""
+    events, before = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, arg):
+        code = frame.f_code
+        if not code.co_filename.startswith((FOLDER, __file__)) or code.co_name == "__del__":
+            return None
+        if code.co_name not in ("advance", "loop") and next(events) == point:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def outcomes(make_reader, due):
+    """Reads on after an interrupt at each point in turn, and counts what came of it."""
+    counts = collections.Counter()
+    make_reader([])()  # Compiles.
+    for point in itertools.count():
+        seen = []
+        read = make_reader(seen)
+        if not interrupted(point, read):
+            assert seen == due
+            return counts
+        try:
+            read()
+        except (RuntimeError, ValueError) as error:
+            assert "interrupt" in str(error) and seen == due[: len(seen)], point
+            counts["reported"] += 1
+        else:
+            assert seen == due, point
+            counts["whole"] += 1
+
+
+def by_get_next(iterator, seen):
+    def advance():
+        nonlocal iterator
+        while has_next(iterator):
+            iterator, batch = get_next(iterator)
+            seen.append(batch.item())
+
+    return advance
+
+
+def by_new_loop(batches, seen):
+    def loop():
+        for batch in batches:
+            seen.append(batch.item())
+
+    return loop
+
+
+def by_same_loop(iterator, seen):
+    return by_new_loop(iter(iterator), seen)
+
+
+@pytest.mark.parametrize("reader", [by_get_next, by_new_loop, by_same_loop])
+@pytest.mark.parametrize("source", [list, lambda items: (item for item in items)])
+def test_an_interrupt_at_any_point_loses_nothing_or_is_reported(source, reader):
+    counts = outcomes(lambda seen: reader(dataset_iterator(source([0, 1, 2])), seen), [0, 1, 2])
+    assert counts["reported"] and counts.total() > 300
+
+
+def test_an_interrupt_among_batches_that_a_compiled_loop_read_ahead():
+    counts = outcomes(
+        lambda seen: by_get_next(scan(dataset_iterator(range(5)), 3)[0], seen), [3, 4]
+    )
+    assert counts["whole"] and counts["reported"]
+
+
+def test_an_interrupt_over_arrays():
+    iterator = dataset_iterator(ArrayDataset(np.arange(3), 1))
+    assert set(outcomes(lambda seen: by_get_next(iterator, seen), [0, 1, 2])) == {"whole"}
+    assert outcomes(lambda seen: by_same_loop(iterator, seen), [0, 1, 2])["reported"]
 
 
 @pytest.mark.parametrize("first", [get_next, step, total])

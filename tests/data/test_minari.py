@@ -1,5 +1,11 @@
+import errno
 import json
+import os
 import pathlib
+import re
+import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import jax
@@ -16,6 +22,7 @@ pytest.importorskip("pyarrow")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+all_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
 BOX, CHOICE = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(3)
 SPECS = {
     "observation_spec": ja.specs.from_gymnasium(BOX),
@@ -80,7 +87,7 @@ def test_loads_what_minari_wrote_in_the_order_of_its_ids(data_format, x64):
         assert steps.truncated[rows[-1]] == (due.truncations[-1] or not due.terminations[-1])
 
 
-@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+@all_formats
 def test_nested_lanes_round_trip_exactly(data_format, x64):
     rng, shape = np.random.default_rng(0), (9, 2)
     nest = {"z": spaces.Box(0, 255, (32, 32, 3), np.uint8), "on": spaces.Box(0, 1, (2,), bool)}
@@ -119,12 +126,73 @@ def test_nested_lanes_round_trip_exactly(data_format, x64):
     assert_same(ja.data.from_minari("lab/arm/nested-v0"), due)
 
 
-def test_pixels_are_compressed_when_asked():
-    pixels = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
-    steps = walk(2).replace(observation=pixels[:-1], next_observation=pixels[1:])
-    specs = SPECS | {"observation_spec": ja.specs.BoundedArraySpec((32, 32), np.uint8, 0, 255)}
-    loaded = ja.data.from_minari(ja.data.to_minari(steps, "jpeg-v0", **specs, jpeg_encoding=True))
-    assert 0 < np.abs(np.asarray(loaded.observation, int) - pixels[:-1]).mean() < 20
+def pictures(shape, name="observation"):
+    """Two steps with noise for observations or actions, and their specs."""
+    pixels = np.random.default_rng(0).integers(256, size=(3, *shape), dtype=np.uint8)
+    successors = {"next_observation": pixels[1:]} if name == "observation" else {}
+    steps = walk(2).replace(**{name: pixels[:-1]}, **successors)
+    return steps, SPECS | {f"{name}_spec": ja.specs.BoundedArraySpec(shape, np.uint8, 0, 255)}
+
+
+@all_formats
+@pytest.mark.parametrize(("shape", "loss"), [((32, 32), 20), ((32, 33, 3), 60)])
+def test_pixels_are_compressed_when_asked(shape, loss, data_format):
+    steps, specs = pictures(shape)
+    options = {"jpeg_encoding": True, "data_format": data_format}
+    loaded = ja.data.from_minari(ja.data.to_minari(steps, "jpeg-v0", **specs, **options))
+    assert (
+        0
+        < np.abs(np.asarray(loaded.observation, int) - np.asarray(steps.observation)).mean()
+        < loss
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "data_format"),
+    [
+        ((32, 32, 1), "observation", "hdf5"),
+        ((32, 32, 2), "observation", "arrow"),
+        ((32, 32, 4), "action", "hdf5"),
+        ((32, 65_501), "observation", "hdf5"),
+        ((32, 32), "action", "parquet"),
+    ],
+)
+def test_what_jpeg_cannot_hold_is_refused_and_written_without_it(shape, name, data_format):
+    steps, specs = pictures(shape, name)
+    with pytest.raises(ValueError, match=f"{name}_spec: .*jpeg_encoding=False"):
+        ja.data.to_minari(steps, "jpeg-v0", **specs, data_format=data_format, jpeg_encoding=True)
+    dataset = ja.data.to_minari(steps, "jpeg-v0", **specs, data_format=data_format)
+    assert_same(getattr(ja.data.from_minari(dataset), name), getattr(steps, name))
+
+
+def test_hdf5_holds_actions_as_jpeg():
+    steps, specs = pictures((32, 32), "action")
+    dataset = ja.data.to_minari(steps, "jpeg-v0", **specs, jpeg_encoding=True)
+    assert 0 < np.abs(dataset[0].actions.astype(int) - np.asarray(steps.action)).mean() < 20
+
+
+@formats
+def test_rewards_and_flags_may_be_columns(data_format):
+    plain = [buffer(n, n) for n in (1, 2, 3)]
+    names = ("rewards", "terminations", "truncations")
+    columns = [
+        buffer(n, n, **{name: getattr(each, name)[:, None] for name in names})
+        for n, each in enumerate(plain, 1)
+    ]
+    due, dataset = ja.data.from_minari(record(plain)), record(columns, data_format, "columns-v0")
+    assert_same(ja.data.from_minari(dataset), due)
+    assert_same(*ja.data.stream_minari(dataset, capacity=6), due)
+
+
+def test_nan_rewards_load_with_one_warning():
+    dataset = record([buffer(2), *[buffer(2, rewards=[1.0, np.nan])] * 2])
+    stream = ja.data.stream_minari(dataset, capacity=2)
+    for read in (lambda: ja.data.from_minari(dataset), lambda: [*stream, *stream][-1]):
+        with pytest.warns(UserWarning, match="episode 1 of 'made-v0': .* step 1 is NaN") as caught:
+            assert np.isnan(read().reward[-1])
+        assert len(caught) == 1
+    clean = dataset.filter_episodes(lambda episode: not np.isnan(episode.rewards).any())
+    assert ja.data.from_minari(clean).reward.shape == (2,)
 
 
 def test_subsets_keep_their_order_and_may_be_empty():
@@ -152,8 +220,9 @@ def test_long_episodes_are_exact_or_refused(root):
     with pytest.raises(ValueError, match=r"episode 0 .* at most 32,767 steps, found 32768"):
         ja.data.to_minari(walk(32_768), "long-v0", **SPECS, data_format="arrow")
     dataset = record([buffer(3), buffer(40_000), buffer(5)], "arrow")
-    with pytest.raises(ValueError, match=r"episode 1 of 'made-v0'.* 40000 steps.*over 32,767"):
-        ja.data.from_minari(dataset)
+    for subset in (dataset, minari.MinariDataset(dataset.storage, np.array([1]))):
+        with pytest.raises(ValueError, match=r"episode 1 of 'made-v0'.* 40000 steps.*over 32,767"):
+            ja.data.from_minari(subset)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +265,45 @@ def test_a_lost_arrow_file_shifts_no_episode(root):
     next(root.glob("made-v0/data/1/*.arrow")).unlink()
     with pytest.raises(ValueError, match="episode 1 of 'made-v0': expected files"):
         ja.data.from_minari("made-v0")
+
+
+@pytest.mark.parametrize(
+    ("data_format", "name"),
+    [("hdf5", "metadata.json"), ("hdf5", "main_data.hdf5"), ("arrow", "1/metadata.json")],
+)
+def test_a_damaged_file_is_named(data_format, name, root):
+    record([buffer(2), buffer(3)], data_format)
+    path = root / "made-v0/data" / name
+    whole = path.read_bytes()
+    versions = [whole[: len(whole) // 2], b"", b"\xff\xfe", b"[]", b"null", b"{}"]
+    if path.suffix == ".json":
+        entries = json.loads(whole)
+        needed = {"total_steps", "total_episodes", "data_format", "dataset_id", "minari_version"}
+        for key in entries.keys() & (needed | {"observation_space", "action_space"}):
+            changes = [entries | {key: value} for value in (None, 1.5, -1, 7, [])]
+            changes.append({other: entries[other] for other in entries.keys() - {key}})
+            versions += [json.dumps(change).encode() for change in changes]
+    for version in [*versions, None]:
+        path.unlink() if version is None else path.write_bytes(version)
+        for read in (ja.data.from_minari, lambda x: list(ja.data.stream_minari(x, capacity=9))):
+            with pytest.raises(ValueError, match=f"(?s)'made-v0'.*{re.escape(str(path))}"):
+                read("made-v0")
+    minari.delete_dataset("made-v0")
+    assert ja.data.to_minari(walk(2), "made-v0", **SPECS).total_steps == 2
+
+
+def test_an_interrupted_pass_is_not_taken_for_the_end(monkeypatch):
+    dataset = record([buffer(2)] * 3)
+    chunks = iter(ja.data.stream_minari(dataset, capacity=2))
+
+    def interrupt(ids):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(dataset.storage, "get_episodes", interrupt)
+        next(chunks)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        next(chunks)
 
 
 def test_what_is_no_numeric_local_data_set_is_refused():
@@ -317,3 +425,137 @@ def test_overwriting_is_asked_for_and_all_or_nothing(data_format, root, monkeypa
     assert write(walk(10_000), overwrite=True).total_steps == 10_000
     assert json.loads((root / "lab-v1/old-v0/data/metadata.json").read_text())["dataset_size"] > 0
     assert not list(root.rglob(".*"))
+
+
+def spoil(monkeypatch, damage):
+    """Calls `damage(folder)` once a draft is complete, as a disk that fails silently would."""
+    storages = minari.dataset.minari_storage.MinariStorage
+
+    def update_metadata(storage, entries, real=storages.update_metadata):
+        real(storage, entries)
+        if "dataset_id" in entries:
+            damage(storage.data_path)
+
+    monkeypatch.setattr(storages, "update_metadata", update_metadata)
+
+
+def swap(pattern, old, new):
+    def damage(folder):
+        (path,) = (path for path in folder.glob(pattern) if old in path.read_bytes())
+        path.write_bytes(path.read_bytes().replace(old, new))
+
+    return damage
+
+
+@all_formats
+def test_a_draft_that_reads_back_changed_replaces_nothing(data_format, root, monkeypatch):
+    steps = walk(3).replace(reward=[1, 1, 0.123], truncated=[1, 0, 0])
+    seen = np.random.default_rng(0).random((4, 2), np.float32)
+    steps = steps.replace(observation=seen[:-1], next_observation=seen[1:])
+    ja.data.to_minari(walk(2), "old-v0", **SPECS)
+    before, rows = files(root), f"**/*.{data_format}"
+    damages = {
+        "episode 1: observations differ": swap(rows, seen[-1, 1].tobytes(), bytes(4)),
+        "episode 1: rewards differ": swap(rows, np.float32(0.123).tobytes(), bytes(4)),
+        "total_episodes differs": swap("*.json", b'episodes": 2', b'episodes": 1'),
+        "observation_space differs": swap("*.json", b"float32", b"float64"),
+        "Cause: ": lambda folder: os.truncate(max(folder.glob(rows)), 100),
+    }
+    if data_format != "hdf5":
+        damages["episode 1: total_steps"] = swap("1/*.json", b'steps": 2', b'steps": 1')
+    for cause, damage in damages.items():
+        for name in ("old-v0", "lab/new-v0"):
+            with (
+                monkeypatch.context() as patch,
+                pytest.raises(OSError, match=f"read back.*{cause}"),
+            ):
+                spoil(patch, damage)
+                ja.data.to_minari(steps, name, **SPECS, data_format=data_format, overwrite=True)
+            assert files(root) == before
+
+
+def test_a_jpeg_that_still_decodes_is_found_changed(root, monkeypatch):
+    def damage(folder):
+        (path,) = folder.glob("0/*.arrow")
+        data = bytearray(path.read_bytes())
+        table = data.index(b"\xff\xdb\x00\x43")  # The first frame's quantisation table.
+        data[table + 5] *= 2
+        path.write_bytes(data)
+
+    steps, specs = pictures((32, 32))
+    spoil(monkeypatch, damage)
+    with pytest.raises(OSError, match="episode 0: observations differ"):
+        ja.data.to_minari(steps, "jpeg-v0", **specs, data_format="arrow", jpeg_encoding=True)
+    assert not files(root)
+
+
+FAILING_WRITES = """
+import resource
+from tests.data.test_minari import SPECS, ja, minari, np, walk
+
+buffers, hard = minari.data_collector.EpisodeBuffer, resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+
+def limited(**episode):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000 if episode["id"] == 5 else hard, hard))
+    return buffers(**episode)
+
+minari.data_collector.EpisodeBuffer = limited
+steps = walk(100).replace(truncated=np.arange(100) % 10 == 9)
+for data_format in ("arrow", "parquet", "hdf5"):
+    try:
+        ja.data.to_minari(steps, "old-v0", **SPECS, data_format=data_format, overwrite=True)
+    except OSError:
+        print(data_format, flush=True)
+"""
+
+
+def test_writes_that_fail_for_a_moment_replace_nothing(root):
+    pytest.importorskip("resource")
+    ja.data.to_minari(walk(2), "old-v0", **SPECS)
+    before = files(root)
+    # In a process of its own, which h5py may crash, leaving its hidden draft behind.
+    command, project = [sys.executable, "-c", FAILING_WRITES], pathlib.Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    refused = result.stdout.split()
+    assert refused[:2] == ["arrow", "parquet"], result.stderr
+    assert refused[2:] == ["hdf5"] or result.returncode < 0, result.stderr
+    assert {root / "old-v0": False} | files(root / "old-v0") == before
+    assert list(minari.list_local_datasets()) == ["old-v0"]
+
+
+@all_formats
+def test_a_disk_without_room_is_refused(data_format, root, monkeypatch):
+    seen = np.random.default_rng(0).random((201, 4000), np.float32)
+    steps = walk(200).replace(
+        observation=seen[:-1], next_observation=seen[1:], truncated=np.arange(200) % 20 == 19
+    )
+    options = SPECS | {"observation_spec": ja.specs.ArraySpec((4000,), np.float32)}
+
+    def used():
+        return sum(path.stat().st_size for path in root.rglob("*"))
+
+    def write(size, real=shutil.disk_usage):
+        monkeypatch.setattr(shutil, "disk_usage", lambda x: real(x)._replace(free=size - used()))
+        return ja.data.to_minari(steps, "big-v0", **options, data_format=data_format)
+
+    # Parquet compresses, so its size shows only as it is written.
+    subject = "episode . of data set" if data_format == "parquet" else "] data set"
+    with pytest.raises(OSError, match=f"{subject} 'big-v0': expected .* bytes free") as caught:
+        write(seen.nbytes)
+    assert caught.value.errno == errno.ENOSPC and not files(root)
+    assert write(3 * seen.nbytes).total_steps == 200
+
+
+def test_writing_and_reading_back_take_flat_memory():
+    def peak(count):
+        seen = np.zeros((200 * count, 500), np.float32)
+        ends = np.arange(len(seen)) % 200 == 199
+        steps = walk(len(seen)).replace(observation=seen, next_observation=seen, truncated=ends)
+        specs = SPECS | {"observation_spec": ja.specs.ArraySpec((500,), np.float32)}
+        tracemalloc.start()
+        ja.data.to_minari(steps, f"flat-v{count}", **specs)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(30) < 1.5 * peak(3)
