@@ -9,6 +9,7 @@ import chex
 import jax
 import pytest
 
+pytestmark = pytest.mark.lenient
 pytest.importorskip("gymnax")
 from examples import (
     behaviour_cloning,

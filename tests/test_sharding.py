@@ -165,6 +165,7 @@ def cartpole(lanes):
     return collector, lambda state: collector.collect(state, policy, None, 30)[2]
 
 
+@pytest.mark.lenient
 def test_a_collector_on_each_shard():
     collector, collect = cartpole(2)
     assert_equals_each_shard_alone(
@@ -172,6 +173,7 @@ def test_a_collector_on_each_shard():
     )
 
 
+@pytest.mark.lenient
 def test_one_collector_over_sharded_lanes():
     (collector, collect), mesh = cartpole(8), make_mesh("auto")
     state = collector.init(KEY)

@@ -17,6 +17,11 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def is_masked(value: Any) -> bool:
+    """Whether `value` is a NumPy masked array that hides any entry."""
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
 def as_array(value: Any, name: str) -> Array:
     """Returns a JAX array as it is, and anything else as NumPy in JAX's canonical dtype.
 
@@ -28,7 +33,7 @@ def as_array(value: Any, name: str) -> Array:
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
     ):
         return jnp.asarray(value)
-    if any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value])):
+    if any(map(is_masked, value if isinstance(value, list | tuple) else [value])):
         fix = "Pass x.filled(0), and mark padding with `valid`."
         raise ValueError(mistake(name, "every value", "a masked array with missing ones", fix))
     wide = np.asarray(value)

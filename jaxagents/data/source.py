@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxagents._core.arrays import as_array
+from jaxagents._core.arrays import as_array, is_masked
 from jaxagents._core.errors import PyTree, mistake, named_leaves
 from jaxagents.data.iterator_base import interrupted
 
@@ -142,6 +142,8 @@ class Source:
                 if structure != given.structure:
                     raise self._differs(count, "", given.structure, structure)
                 for leaf, (column, shape, dtype, path) in zip(leaves, columns, strict=True):
+                    if is_masked(leaf):
+                        raise self._differs(count, path, "every value", "a masked array")
                     leaf = np.asarray(leaf)
                     if leaf.shape != shape or leaf.dtype != dtype:
                         found = f"{leaf.dtype} of shape {leaf.shape}"

@@ -179,7 +179,8 @@ class Collector:
         fresh = dict(zip(stepped, self._reset(keys[1], params), strict=True))
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), bool), (stepped, fresh))
         check_like(shapes[0], "step", shapes[1], "reset")
-        now = where(terminated | truncated, fresh, stepped)
+        with jax.numpy_dtype_promotion("standard"):  # A reset may start a float at the int 0.
+            now = where(terminated | truncated, fresh, stepped)
         observation = jax.tree.map(_cast, observation, now["observation"])
         return Outcome(
             now["env_state"], now["observation"], observation, reward, terminated, truncated, info

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import STACK, as_array
+from jaxagents._core.arrays import STACK, as_array, is_masked
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.flags import as_flags
 
@@ -16,7 +16,7 @@ class Column:
 
     def __init__(self, value: Any, name: str) -> None:
         self.name, self._headers = name, getattr(value, "columns", None)
-        if np.ma.is_masked(value):
+        if is_masked(value):
             value = np.where(value.mask, None, value.data)
         try:
             self.cells = np.asarray(value)
@@ -82,7 +82,7 @@ def is_missing(cell: Any, nan: bool = True) -> bool:
     """Whether `cell` is None, pandas' NA or, with `nan`, a NaN."""
     if isinstance(cell, float | np.floating):
         return nan and bool(np.isnan(cell))
-    return cell is None or type(cell).__name__ in ("NAType", "NaTType") or np.ma.is_masked(cell)
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType") or is_masked(cell)
 
 
 def _missing(cells: np.ndarray, nan: bool = True) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import check_shape
+from jaxagents._core.arrays import check_shape, is_masked
 from jaxagents._core.errors import PyTree, mistake, warn
 from jaxagents.history.cells import Column, as_vector, is_missing
 
@@ -52,7 +52,7 @@ def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Groupi
 def by_ids(value: Any, size: int) -> Grouping:
     """Ids may be any values, and may interleave."""
     # As objects, so that 64-bit ids are not narrowed, nor 1 and "1" merged.
-    value = Column(value, "episode_ids").cells if np.ma.is_masked(value) else value
+    value = Column(value, "episode_ids").cells if is_masked(value) else value
     ids = as_vector(np.asarray(value, dtype=object), "episode_ids")
     check_shape(ids, "episode_ids", (size,), "reward")
     numbers: dict[Any, int] = {}

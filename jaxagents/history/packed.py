@@ -113,7 +113,8 @@ class PackedHistoryFeatures:
     @property
     def valid(self) -> jax.Array:
         """`[N]` booleans: which rows are real."""
-        return jnp.arange(self._source.shape[-1]) < jnp.expand_dims(self.num_steps, -1)
+        rows = jax.lax.broadcasted_iota(jnp.int32, self._source.shape, self._source.ndim - 1)
+        return rows < jnp.expand_dims(self.num_steps, -1)
 
     @property
     def num_episodes(self) -> jax.Array:

@@ -42,7 +42,7 @@ def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before:
     shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
     draws = below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
-    offsets = jnp.arange(-before, length)[:, None]
+    offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
     source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)
     flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)

@@ -145,7 +145,7 @@ def _scan(
 
     # One call outside the scan, which jit drops. A Linen cell makes its parameters in it.
     blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
-    with linen_scopes() as scopes:
+    with linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
         model, _ = cell(carry, *blank)
     carry = _fit(carry, "carry", model)
     if "is_first" in flags:

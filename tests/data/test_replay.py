@@ -129,7 +129,7 @@ def test_zero_priorities_are_never_drawn_after_a_million_updates():
             state, every.indices, 10 ** jax.random.uniform(key, rows.shape, minval=-6, maxval=6)
         )
     state = buffer.set_priorities(
-        state, every.indices, jnp.where(rows % 999 == 0, 1e-4 * (rows + 999), 0)
+        state, every.indices, np.where(rows % 999 == 0, 1e-4 * np.asarray(rows + 999), 0)
     )
     sample = buffer.sample(state, KEY, num_windows=100_000, length=1)
     drawn, counts = np.unique(sample.steps.action, return_counts=True)

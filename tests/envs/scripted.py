@@ -40,7 +40,7 @@ def reset(key, params):
 
 
 def step(key, x, action, terminates):
-    x, end = x + 1.0, (x + 1) % 10 >= action
+    x, end = jnp.asarray(x, float) + 1, (jnp.asarray(x, action.dtype) + 1) % 10 >= action
     return x, {"x": x[None]}, x, end & terminates, end & ~jnp.asarray(terminates), {"twice": 2 * x}
 
 

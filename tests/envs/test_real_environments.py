@@ -23,6 +23,7 @@ def random_policy(collector):
 
 def assert_cartpole_physics(steps):
     """Each successor follows from its observation, and is out of bounds where it terminates."""
+    steps = jax.device_get(steps)
     now, then = steps.observation[steps.valid], steps.next_observation[steps.valid]
     np.testing.assert_allclose(then[:, ::2], now[:, ::2] + 0.02 * now[:, 1::2], atol=1e-6)
     np.testing.assert_array_equal(abs(then[:, 2]) > np.radians(12), steps.terminated[steps.valid])
@@ -30,6 +31,7 @@ def assert_cartpole_physics(steps):
     assert (steps.truncated & ~steps.terminated).any()
 
 
+@pytest.mark.lenient
 def test_gymnax_cartpole_mapped_over_seeds_and_parameters(x64):
     env, params = pytest.importorskip("gymnax").make("CartPole-v1")
     collector = ja.envs.GymnaxCollector(env, 4)
@@ -44,6 +46,7 @@ def test_gymnax_cartpole_mapped_over_seeds_and_parameters(x64):
     assert jax.vmap(lambda s: s.position.max())(steps).tolist() == [14, 19]
 
 
+@pytest.mark.lenient
 def test_gymnax_wrappers_apply_and_new_parameters_compile_nothing():
     env, params = pytest.importorskip("gymnax").make("Catch-bsuite")
     from gymnax.wrappers.purerl import FlattenObservationWrapper

@@ -45,7 +45,7 @@ def test_is_first_is_derived_across_holes():
 def test_single_rows_stack_in_a_scan(lanes):
     def body(_, t):
         t = jnp.full(lanes, t)
-        return None, ja.Steps({"t": t}, t, t * 1.0, terminated=t == 1)
+        return None, ja.Steps({"t": t}, t, t.astype(float), terminated=t == 1)
 
     steps = jax.lax.scan(body, None, jnp.arange(4))[1]
     assert steps.is_first.reshape(4, -1)[:, 0].tolist() == [1, 0, 1, 0]
