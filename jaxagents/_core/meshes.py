@@ -25,7 +25,8 @@ def on_any_mesh(function: F) -> F:
             return function(*args)
 
         def call(arrays: dict[int, jax.Array]) -> Any:
-            return function(*structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+            given = [arrays.get(i, x) for i, x in enumerate(leaves)]
+            return function(*jax.tree.unflatten(structure, given))
 
         placed = jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=jax.P())
         with jax.sharding.use_abstract_mesh(mesh):

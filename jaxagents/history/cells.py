@@ -26,7 +26,7 @@ class Column:
     def __len__(self) -> int:
         return len(self.cells) if self.cells.ndim else 0
 
-    def missing(self) -> np.ndarray:
+    def missing(self) -> Any:
         """`[N]`: the rows that hold a None, a NaN or pandas' NA."""
         return _missing(self.cells).any(tuple(range(1, self.cells.ndim)))
 
