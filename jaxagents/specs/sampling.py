@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_array, as_flags
+from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, require_concrete
+from jaxagents._core.flags import as_flags, not_flags
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
 from jaxagents.specs.shapes import array_shape, as_outer_dims, shapes_agree
@@ -116,9 +117,9 @@ def zero_spec_nest(specs: PyTree, outer_dims: Any = None) -> PyTree:
 
 def _check_traced_numbers(mask: Any, path: str) -> None:
     """Refuses what `as_flags` cannot see under a trace, such as probabilities or logits."""
-    if is_traced(mask) and mask.dtype != np.bool_:
+    if (wrong := not_flags(mask)) is not None:
         fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
-        others = ((mask != 0) & (mask != 1)).sum()
+        others = wrong.sum()
         fail_if(
             others > 0,
             lambda n: mistake(path, "booleans, or 0 and 1", f"{n} other numbers", fix),
