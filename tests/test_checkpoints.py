@@ -51,7 +51,10 @@ def plain(state):
     return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
 
 
-@pytest.mark.parametrize("name", STATES)
+# gymnax mixes dtypes.
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.lenient) if x == "collector" else x for x in STATES]
+)
 def test_a_state_comes_back_equal_and_only_as_itself(name, tmp_path):
     make, path = STATES[name], tmp_path / "state"
     with ocp.StandardCheckpointer() as checkpointer:
