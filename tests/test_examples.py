@@ -9,7 +9,6 @@ import chex
 import jax
 import pytest
 
-pytestmark = pytest.mark.lenient
 pytest.importorskip("gymnax")
 from examples import (
     behaviour_cloning,
@@ -20,6 +19,8 @@ from examples import (
     ppo_recurrent,
     ppo_sharded,
 )
+
+pytestmark = pytest.mark.lenient
 
 
 def test_the_main_example_solves_cartpole():

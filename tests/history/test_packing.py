@@ -144,7 +144,9 @@ def test_gradients_are_right_with_nan_in_the_padding(method, discount):
         return (history.observation_features**2).sum() + history.returns.sum()
 
     grads = jax.jit(jax.grad(loss, (0, 1, 2)))(steps.observation, steps.reward, discount)
-    by_reward = np.where(steps.valid, (1 - discount ** (np.asarray(steps.position) + 1.0)) / (1 - discount), 0)
+    by_reward = np.where(
+        steps.valid, (1 - discount ** (np.asarray(steps.position) + 1.0)) / (1 - discount), 0
+    )
     above, below = (returns_of(steps, discount + h).sum() for h in (1e-6, -1e-6))
     expected = (np.nan_to_num(2 * steps.observation), by_reward, (above - below) / 2e-6)
     chex.assert_trees_all_close(grads, expected, rtol=1e-4)
