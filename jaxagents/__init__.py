@@ -1,6 +1,7 @@
 """The data path of reinforcement learning in JAX: `import jaxagents as ja`."""
 
-from jaxagents import data, envs, networks, specs, utils
+from jaxagents import _aliases, data, envs, networks, specs, utils  # noqa: F401
+from jaxagents.compiling.decorator import function_in_tf1
 from jaxagents.data import (
     ArrayDataset,
     ReplayBuffer,
@@ -40,7 +41,6 @@ from jaxagents.targets import (
     retrace,
     vtrace,
 )
-from jaxagents.utils.common import function_in_tf1
 
 __all__ = [
     "ArrayDataset",

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import jaxagents as ja
-from jaxagents.history.tracker import Episodes
+from jaxagents.history.statistics.tracker import Episodes
 from jaxagents.specs.distribution_spec import Deterministic
 
 ROOT = Path(__file__).parents[1]

@@ -1,43 +1,25 @@
-"""Random keys, and uniform integers without the cost or the bias of `randint` on long spans."""
+"""Uniform integers, quicker than `randint` and without its bias on long spans.
+
+Two random words make a 64-bit fraction, and the whole part of `limit` times that is the draw. On a
+CPU the words come from Philox, which is one kernel there, while JAX's default generator is a loop.
+Resumed runs depend on these exact draws.
+"""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from jaxagents._core.errors import mistake
 from jaxagents._core.loops import vary_alike
+from jaxagents._core.methods import dispatch
 
 
-def is_key(value: Any) -> bool:
-    """Whether `value` is an array of typed keys."""
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def as_key(key: Any, name: str) -> jax.Array:
-    """Returns one typed key, given a typed or a raw one."""
-    fix = "Make one with jax.random.key(seed), and use jax.vmap for several."
-    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim:
-        key = jax.random.wrap_key_data(jnp.asarray(key))
-    if not is_key(key):
-        raise TypeError(mistake(name, "a random key", repr(key), fix))
-    if key.shape:
-        raise ValueError(mistake(name, "one key", f"keys of shape {key.shape}", fix))
-    return key
-
-
-def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
+def uniform_below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
     """`count` uint32s in `[0, limit)`; `limit` is a scalar, or one for each."""
-    high, low = lax.platform_dependent(
-        key,
-        cpu=partial(_philox, shape=(2, count)),
-        default=partial(jax.random.bits, shape=(2, count), dtype=jnp.uint32),
-    )
-    # The whole part of `limit` times a 64-bit fraction.
+    default = partial(jax.random.bits, shape=(2, count), dtype=jnp.uint32)
+    high, low = dispatch("auto", partial(_philox, shape=(2, count)), default, key)
     limit = jnp.asarray(limit).astype(jnp.uint32)
     middle = high * limit
     carry = middle + _high_word(low, limit) < middle
@@ -45,7 +27,7 @@ def below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
 
 
 def _philox(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """One kernel on a CPU, where JAX's default is a loop. JAX's own Philox fails in shard_map."""
+    """Calls XLA's generator directly, since JAX's own Philox keys fail in `shard_map`."""
 
     @sequential_vmap  # Its own batching rule would ignore all seeds but the first.
     def bits(seed: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-PyTree = Any
+from jaxagents._core.types import PyTree
 
 
 def mistake(subject: str, expected: object, found: object, fix: str = "") -> str:

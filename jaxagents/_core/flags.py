@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import Array, as_array
-from jaxagents._core.errors import PyTree, is_traced, mistake
+from jaxagents._core.arrays import as_array
+from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.types import Array, PyTree
 
 
 def as_flags(value: Any, name: str) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxagents._core.errors import PyTree
+from jaxagents._core.types import PyTree
 
 
 def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:

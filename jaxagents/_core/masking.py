@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxagents._core.arrays import namespace
-from jaxagents._core.errors import PyTree
+from jaxagents._core.types import PyTree
 
 
 def where(flags: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:

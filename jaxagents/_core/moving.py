@@ -10,9 +10,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.errors import PyTree
 from jaxagents._core.masking import mask
 from jaxagents._core.meshes import on_any_mesh
+from jaxagents._core.types import PyTree
 
 
 @partial(jax.jit, static_argnums=1)
@@ -44,13 +44,10 @@ def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax
     return jax.tree.map(put, tree)
 
 
-def settled(tree: PyTree) -> PyTree:
-    """Has each node that derives something from the order of its rows store it, before they move.
+def store_is_first(tree: PyTree) -> PyTree:
+    """Makes each `Steps` in `tree` store its `is_first`, which can't be derived once rows move."""
 
-    Such a node, `Steps` for one, has a `_settled()` method.
-    """
+    def is_steps(node: object) -> bool:
+        return hasattr(type(node), "_with_is_first")
 
-    def derives(node: object) -> bool:
-        return hasattr(type(node), "_settled")
-
-    return jax.tree.map(lambda x: x._settled() if derives(x) else x, tree, is_leaf=derives)
+    return jax.tree.map(lambda x: x._with_is_first() if is_steps(x) else x, tree, is_leaf=is_steps)

@@ -34,5 +34,19 @@ def serializable(cls: C) -> C:
 
 
 def pytree(cls: C) -> C:
-    """Registers a dataclass. Unlike Flax's, it gets no `replace`, which could break its parts."""
-    return serializable(jax.tree_util.register_dataclass(cls))
+    """Registers a dataclass, or a class that says how to take it apart.
+
+    Such a class has `_flatten() -> (children, static)`, a class method `_unflatten(static,
+    children)`, and `_child_names`. Checkpoints hold those names.
+    """
+    kind: Any = cls
+    if not hasattr(kind, "_flatten"):
+        return serializable(jax.tree_util.register_dataclass(cls))
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
+        children, static = node._flatten()
+        keys = map(jax.tree_util.GetAttrKey, node._child_names)
+        return list(zip(keys, children, strict=True)), static
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, kind._unflatten, kind._flatten)
+    return serializable(cls)

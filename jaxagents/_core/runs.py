@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import Array, namespace
+from jaxagents._core.arrays import namespace
+from jaxagents._core.types import Array
 
 A = TypeVar("A", bound=Array)
 

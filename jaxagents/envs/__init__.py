@@ -3,6 +3,13 @@
 from jaxagents.envs.collector import Collector, CollectorState
 from jaxagents.envs.gymnasium_collector import GymnasiumCollector
 from jaxagents.envs.gymnax_collector import GymnaxCollector
-from jaxagents.envs.policy import TimeStep
+from jaxagents.envs.policy import Policy, TimeStep
 
-__all__ = ["Collector", "CollectorState", "GymnasiumCollector", "GymnaxCollector", "TimeStep"]
+__all__ = [
+    "Collector",
+    "CollectorState",
+    "GymnasiumCollector",
+    "GymnaxCollector",
+    "Policy",
+    "TimeStep",
+]

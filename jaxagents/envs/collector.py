@@ -1,25 +1,29 @@
 """Collecting from any JAX environment, in one compiled scan."""
 
+import dataclasses
 from collections.abc import Callable
 from types import CellType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_arrays, check_like, check_shape
-from jaxagents._core.draws import as_key
-from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_like, check_shape
+from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.keys import as_key
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import where
+from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history.steps import Steps, from_fields
 
 
-@struct.dataclass
+@pytree
+@dataclasses.dataclass(frozen=True)
 class CollectorState:
     """Where every lane stands. `state.replace(env_params=...)` compiles nothing anew."""
 
@@ -29,6 +33,8 @@ class CollectorState:
     key: jax.Array
     _count: jax.Array
     _elapsed: jax.Array
+
+    replace = dataclasses.replace
 
 
 class Outcome(NamedTuple):

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_array, as_arrays, check_like
-from jaxagents._core.draws import as_key
-from jaxagents._core.errors import PyTree, mistake, require_concrete, static_int
+from jaxagents._core.arrays import as_array, as_arrays
+from jaxagents._core.checks import check_like
+from jaxagents._core.errors import mistake, require_concrete, static_int
+from jaxagents._core.keys import as_key
 from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history.steps import Steps, from_fields
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.dtypes import canonicalize_dtype
 
 from jaxagents import specs
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import mistake
 from jaxagents._core.flags import not_flags, spoil
+from jaxagents._core.types import PyTree
 from jaxagents.envs.collector import Collector, CollectorState, Outcome
 
 

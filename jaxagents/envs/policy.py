@@ -1,5 +1,6 @@
 """The policy's side of collection, which every collector shares."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -7,17 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_arrays, check_leading
-from jaxagents._core.errors import PyTree, is_traced, mistake
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_leading
+from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.masking import mask
 from jaxagents._core.optional import is_nnx_type
+from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import PyTree
 from jaxagents.specs.nests import beside
 
 
-@struct.dataclass
+@pytree
+@dataclasses.dataclass(frozen=True)
 class TimeStep:
     """What a policy sees, for all lanes at once.
 
@@ -34,6 +38,8 @@ class TimeStep:
     previous_action: PyTree
     previous_reward: jax.Array
     info: PyTree
+
+    replace = dataclasses.replace
 
 
 Policy = Callable[[PyTree, TimeStep, jax.Array], tuple[PyTree, PyTree, PyTree]]

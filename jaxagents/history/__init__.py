@@ -1,19 +1,20 @@
 """`Steps` and its rearrangements."""
 
 from jaxagents.history.lanes import Lanes, to_lanes
-from jaxagents.history.packed import (
+from jaxagents.history.packing.features import (
     FeatureUnavailableError,
     PackedHistoryFeatures,
     PackedHistoryFeaturesView,
 )
-from jaxagents.history.packing import pack_history
+from jaxagents.history.packing.pack import pack_history
 from jaxagents.history.statistics import RunningMoments, masked_mean, standardize
+from jaxagents.history.statistics.tracker import Episodes, EpisodeTracker
 from jaxagents.history.steps import Steps
-from jaxagents.history.tracker import EpisodeTracker
 from jaxagents.history.windows import n_step_transition, sample_windows
 
 __all__ = [
     "EpisodeTracker",
+    "Episodes",
     "FeatureUnavailableError",
     "Lanes",
     "PackedHistoryFeatures",

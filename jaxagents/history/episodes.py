@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_arrays, check_like, namespace
+from jaxagents._core.arrays import as_arrays, namespace
+from jaxagents._core.checks import check_like
 from jaxagents._core.errors import is_traced, mistake, static_int
-from jaxagents.history.fields import FIELDS, Fields, sealed
+from jaxagents.history.fields import FIELDS, Fields, mark_interrupted_ends
 
 
 def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
@@ -27,7 +28,10 @@ def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
     # An empty episode says little about dtypes, so it speaks only where all are empty.
     numbered = [(i, each) for i, each in enumerate(episodes) if len(each["reward"])]
     numbered = numbered or [(0, episodes[0] if episodes else _no_steps())]
-    parts = [sealed(jax.tree.map(convert, as_arrays(each, f"episode {i}"))) for i, each in numbered]
+    parts = [
+        mark_interrupted_ends(jax.tree.map(convert, as_arrays(each, f"episode {i}")))
+        for i, each in numbered
+    ]
     reward_dtype = jnp.result_type(*{part["reward"].dtype for part in parts})
     for (number, _), part in zip(numbered, parts, strict=True):
         part["reward"] = part["reward"].astype(reward_dtype)

@@ -7,21 +7,15 @@ import jax
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import (
-    STACK,
-    Array,
-    as_array,
-    as_real,
-    check_leading,
-    check_shape,
-    namespace,
-)
-from jaxagents._core.errors import PyTree, mistake, named_leaves, warn
+from jaxagents._core.arrays import as_array, as_real, namespace
+from jaxagents._core.checks import STACK, check_leading, check_shape
+from jaxagents._core.errors import mistake, named_leaves, warn
 from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.types import Array, PyTree
 
 Fields = dict[str, Any]
 
-FIELDS = (
+FIELDS: tuple[str, ...] = (
     *("observation", "action", "reward", "terminated", "truncated"),
     *("next_observation", "valid", "is_first", "extras", "info"),
 )
@@ -124,7 +118,7 @@ def is_first_of(fields: Fields) -> Array:
     return runs.episode_starts(fields["valid"], fields["terminated"] | fields["truncated"])
 
 
-def sealed(fields: Fields) -> Fields:
+def mark_interrupted_ends(fields: Fields) -> Fields:
     """Writes every boundary into the flags, so that the runs stay apart wherever they are moved."""
     truncated = fields["truncated"] | interrupted(fields)
     return fields | {"truncated": truncated, "is_first": is_first_of(fields)}

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxagents._core.arrays import as_arrays, check_leading, check_shape
-from jaxagents._core.errors import PyTree, fail_if, mistake, require_concrete, static_int
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_leading, check_shape
+from jaxagents._core.errors import fail_if, mistake, require_concrete, static_int
 from jaxagents._core.meshes import on_any_mesh
-from jaxagents._core.moving import put_rows, settled, take_rows
+from jaxagents._core.moving import put_rows, store_is_first, take_rows
+from jaxagents._core.pytrees import pytree
 from jaxagents._core.runs import following
-from jaxagents.history.fields import FIELDS, TREES, continues, sealed
-from jaxagents.history.ranking import Order, packed_order
-from jaxagents.history.steps import Steps, checked_steps, fields_of, register, unchecked
+from jaxagents._core.types import Tree
+from jaxagents.history.fields import FIELDS, TREES, continues, mark_interrupted_ends
+from jaxagents.history.packing.order import Order, packed_order
+from jaxagents.history.steps import Changes, Steps, checked_steps, fields_of, from_fields
 
 
+@pytree
 class Lanes(Steps):
     """`Steps` from `to_lanes`, which remember where each row came from."""
 
     _source: jax.Array
     _shape: tuple[int, ...]
+    _child_names = (*FIELDS, "_source")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(mistake("Lanes", "ones from to_lanes", "a direct call", "Build ja.Steps."))
@@ -35,25 +40,29 @@ class Lanes(Steps):
         """Numbers each lane's runs from 1, with 0 for padding. Attend where the ids are equal."""
         return jnp.where(self.valid, jnp.cumsum(self.starts, 0), 0)
 
-    def pack(self, tree: PyTree) -> PyTree:
+    def pack(self, tree: Tree) -> Tree:
         """Moves a pytree in the original layout into these lanes, with zeros in the padding."""
-        tree = settled(as_arrays(tree, "tree"))
+        tree = store_is_first(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._shape, "the original steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
-    def unpack(self, tree: PyTree) -> PyTree:
+    def unpack(self, tree: Tree) -> Tree:
         """Moves a `[length, num_lanes, ...]` pytree back to the original layout, zero elsewhere."""
-        tree = settled(as_arrays(tree, "tree"))
+        tree = store_is_first(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._source.shape, "the lanes")
         return put_rows(tree, self._shape, self._source, self.valid)
 
-    def replace(self, **fields: Any) -> Lanes:
-        steps = super().replace(**fields)
-        check_shape(steps.reward, "reward", self._source.shape, "the lanes")
-        return unchecked(Lanes, vars(self) | fields_of(steps))
+    def replace(self, **fields: Unpack[Changes]) -> Self:
+        lanes = super().replace(**fields)
+        check_shape(lanes.reward, "reward", self._source.shape, "the lanes")
+        return lanes
 
+    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return (*super()._flatten()[0], self._source), (self._shape,)
 
-register(Lanes, (*FIELDS, "_source"), static=("_shape",))
+    @classmethod
+    def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
+        return cls._unchecked(zip((*cls._child_names, "_shape"), (*children, *static), strict=True))
 
 
 def to_lanes(
@@ -75,7 +84,7 @@ def to_lanes(
     [[2, 3, 4], [5, 6, 1]]
     """
     steps, length = checked_steps(steps), static_int(length, "length", 1)
-    order = _order(steps.replace(**dict.fromkeys(TREES)))
+    order = _order(from_fields(fields_of(steps) | dict.fromkeys(TREES)))
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.
@@ -138,5 +147,5 @@ def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, ja
 @on_any_mesh
 def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
     shape = steps.reward.shape
-    fields = take_rows(sealed(fields_of(steps)), shape, source, valid)
-    return unchecked(Lanes, fields | {"_source": source, "_shape": shape})
+    fields = take_rows(mark_interrupted_ends(fields_of(steps)), shape, source, valid)
+    return Lanes._unchecked(fields | {"_source": source, "_shape": shape})

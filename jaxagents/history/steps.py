@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxagents._core import runs
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import mistake
 from jaxagents._core.masking import mask
-from jaxagents._core.pytrees import serializable
+from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.episodes import concatenate
 from jaxagents.history.fields import (
     FIELDS,
@@ -25,14 +25,30 @@ from jaxagents.history.fields import (
     continues,
     interrupted,
     is_first_of,
-    sealed,
+    mark_interrupted_ends,
     warn_of_lists,
 )
-from jaxagents.history.logs import from_columns
+from jaxagents.history.logs.reading import from_columns
 
-S = TypeVar("S", bound="Steps")
+_stored = itemgetter(*FIELDS)
 
 
+class Changes(TypedDict, total=False):
+    """What `Steps.replace` takes."""
+
+    observation: PyTree
+    action: PyTree
+    reward: ArrayLike
+    terminated: ArrayLike
+    truncated: ArrayLike | None
+    next_observation: PyTree
+    valid: ArrayLike | None
+    is_first: ArrayLike | None
+    extras: PyTree
+    info: PyTree
+
+
+@pytree
 class Steps:
     """Rows of experience, whose leaves lead with `[T]` or `[T, B]`; a column is a lane.
 
@@ -65,23 +81,24 @@ class Steps:
     valid: jax.Array
     extras: PyTree
     info: PyTree
+    _child_names = FIELDS
 
     def __init__(
         self,
         observation: PyTree,
         action: PyTree,
-        reward: Any,
-        terminated: Any,
-        truncated: Any = None,
+        reward: ArrayLike | jax.ShapeDtypeStruct,
+        terminated: ArrayLike | jax.ShapeDtypeStruct,
+        truncated: ArrayLike | jax.ShapeDtypeStruct | None = None,
         *,
         next_observation: PyTree = None,
-        valid: Any = None,
-        is_first: Any = None,
+        valid: ArrayLike | jax.ShapeDtypeStruct | None = None,
+        is_first: ArrayLike | jax.ShapeDtypeStruct | None = None,
         extras: PyTree = None,
         info: PyTree = None,
     ) -> None:
-        given = (observation, action, reward, terminated, truncated)
-        given += (next_observation, valid, is_first, extras, info)  # type: ignore[assignment]
+        given = [observation, action, reward, terminated, truncated]
+        given += [next_observation, valid, is_first, extras, info]
         vars(self).update(checked(dict(zip(FIELDS, given, strict=True))))
         warn_of_lists(vars(self), self.reward.shape)
 
@@ -101,14 +118,14 @@ class Steps:
     def from_flat(
         observation: PyTree,
         action: PyTree,
-        reward: ArrayLike | Sequence[float],
+        reward: ArrayLike | Sequence[float | None],
         *,
-        lengths: Any = None,
-        episode_starts: Any = None,
-        episode_ids: Any = None,
-        terminated: Any = None,
-        truncated: Any = None,
-        episode_terminated: Any = None,
+        lengths: ArrayLike | None = None,
+        episode_starts: ArrayLike | None = None,
+        episode_ids: ArrayLike | Sequence[Hashable] | None = None,
+        terminated: ArrayLike | None = None,
+        truncated: ArrayLike | None = None,
+        episode_terminated: ArrayLike | Mapping[Any, bool] | None = None,
         next_observation: PyTree = None,
         extras: PyTree = None,
         includes_final_observation: bool = False,
@@ -141,34 +158,34 @@ class Steps:
     def is_first(self) -> jax.Array:
         """The true start of each episode: as given, or else derived from the other flags."""
         given = vars(self)["is_first"]
-        return jnp.asarray(is_first_of(_timed(self))) if given is None else given
+        return jnp.asarray(is_first_of(_fields_over_time(self))) if given is None else given
 
     @property
     def interrupted(self) -> jax.Array:
         """The last row of each run that did not terminate. Pass it to a target as `truncated=`."""
-        return jnp.asarray(interrupted(_timed(self)))
+        return jnp.asarray(interrupted(_fields_over_time(self)))
 
     @property
     def starts(self) -> jax.Array:
         """The first row of each run, even one that begins in mid-episode, unlike `is_first`."""
-        return self.valid & ~runs.preceding(continues(_timed(self)), False)
+        return self.valid & ~runs.preceding(continues(_fields_over_time(self)), False)
 
     @property
     def position(self) -> jax.Array:
         """Each row's index within its run; zero for an invalid row."""
-        return jnp.asarray(runs.positions(self.valid, continues(_timed(self))))
+        return jnp.asarray(runs.positions(self.valid, continues(_fields_over_time(self))))
 
-    def replace(self, **fields: Any) -> Steps:
-        """A changed copy, checked like a new one."""
+    def replace(self, **fields: Unpack[Changes]) -> Self:
+        """A changed copy, checked like a new one. The other leaves are shared, not copied."""
         if unknown := fields.keys() - set(FIELDS):
             raise TypeError(mistake("replace", f"fields out of {FIELDS}", ", ".join(unknown)))
-        steps = unchecked(Steps, checked(fields_of(self) | fields, fresh=fields))
-        warn_of_lists({name: vars(steps)[name] for name in fields}, steps.reward.shape)
-        return steps
+        changed = checked(vars(self) | fields, fresh=fields)
+        warn_of_lists({name: changed[name] for name in fields}, changed["reward"].shape)
+        return self._unchecked(changed)
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
-        fields = sealed(fields_of(checked_steps(self)))
+        fields = mark_interrupted_ends(fields_of(checked_steps(self)))
         if self.reward.ndim == 2:
             size = self.reward.size
             fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
@@ -189,10 +206,23 @@ class Steps:
             is_first=steps.is_first,
         )
 
-    def _settled(self) -> Steps:
+    def _with_is_first(self) -> Steps:
         if vars(self)["is_first"] is not None or np.ndim(self.reward) not in (1, 2):
             return self
         return self.replace(is_first=self.is_first)
+
+    @classmethod
+    def _unchecked(cls, attributes: Fields | Iterable[tuple[str, Any]]) -> Self:
+        steps = object.__new__(cls)
+        vars(steps).update(attributes)
+        return steps
+
+    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return _stored(vars(self)), ()
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
+        return cls._unchecked(zip(FIELDS, children, strict=True))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"Steps is immutable. Use steps.replace({name}=...).")
@@ -212,7 +242,7 @@ def fields_of(steps: Steps) -> Fields:
 
 def from_fields(fields: Fields) -> Steps:
     """Checked steps from fields that the library made; those left out are None."""
-    return unchecked(Steps, checked(dict.fromkeys(FIELDS) | fields))
+    return Steps._unchecked(checked(dict.fromkeys(FIELDS) | fields))
 
 
 def checked_steps(steps: Any) -> Steps:
@@ -220,7 +250,7 @@ def checked_steps(steps: Any) -> Steps:
     if not isinstance(steps, Steps):
         fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
         raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
-    return from_fields(_timed(steps))
+    return from_fields(_fields_over_time(steps))
 
 
 def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
@@ -233,38 +263,8 @@ def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
     return steps if len(shape) == 2 else jax.tree.map(lambda x: x[:, None], steps)
 
 
-def _timed(steps: Steps) -> Fields:
+def _fields_over_time(steps: Steps) -> Fields:
     if np.ndim(steps.reward) not in (1, 2):
         fix = "Stack single rows along time, and use jax.vmap for further axes."
         raise ValueError(mistake("steps", "[T] or [T, B] rows", np.shape(steps.reward), fix))
     return fields_of(steps)
-
-
-def unchecked(cls: type[S], attributes: Fields | Iterable[tuple[str, Any]]) -> S:
-    """Builds steps from anything, as unflattening must."""
-    steps = object.__new__(cls)
-    vars(steps).update(attributes)
-    return steps
-
-
-def register(cls: type[Steps], leaves: tuple[str, ...], static: tuple[str, ...] = ()) -> None:
-    """Makes `cls` a pytree, which Flax can also serialise."""
-    keys, names = [jax.tree_util.GetAttrKey(name) for name in leaves], leaves + static
-    pick, count = itemgetter(*names), len(leaves)
-
-    def flatten(steps: Steps) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        held = pick(vars(steps))
-        return held[:count], held[count:]
-
-    def flatten_with_keys(steps: Steps) -> tuple[list[Any], tuple[Any, ...]]:
-        children, aux = flatten(steps)
-        return list(zip(keys, children, strict=True)), aux
-
-    def unflatten(aux: Any, children: Iterable[Any]) -> Steps:
-        return unchecked(cls, zip(names, (*children, *aux), strict=True))
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-    serializable(cls)
-
-
-register(Steps, FIELDS)

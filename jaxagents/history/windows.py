@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction
-from jaxagents._core.draws import as_key, below
-from jaxagents._core.errors import PyTree, mistake, static_int
+from jaxagents._core.draws import uniform_below
+from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.keys import as_key
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.moving import take_rows
+from jaxagents._core.types import PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
 from jaxagents.targets import discounted_returns
@@ -41,7 +43,7 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
     shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
-    draws = below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
+    draws = uniform_below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
     offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
     source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)

@@ -6,18 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import (
-    as_arrays,
-    check_leading,
-    check_like,
-    check_shape,
-    same_structure,
-)
-from jaxagents._core.draws import is_key
-from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.keys import is_key
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
+from jaxagents._core.types import PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns
 from jaxagents.history.steps import from_fields, in_lanes

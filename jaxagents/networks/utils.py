@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_arrays, check_leading
-from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
-from jaxagents._core.moving import settled
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_leading
+from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.moving import store_is_first
 from jaxagents._core.pytrees import serializable
+from jaxagents._core.types import PyTree
 
 __all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
 
@@ -41,7 +43,7 @@ def flatten_batch(tree: PyTree, batch_dims: int) -> tuple[PyTree, tuple[int, ...
     (5, 3)
     """
     batch_dims = static_int(batch_dims, "batch_dims")
-    tree = settled(as_arrays(tree, "tree"))
+    tree = store_is_first(as_arrays(tree, "tree"))
     leaves = list(named_leaves(tree, "tree"))
     if not leaves:
         fix = "The batch shape is read from an array."

@@ -2,7 +2,7 @@
 
 from jaxagents.specs import array_spec, bandit_spec_utils, distribution_spec, tensor_spec
 from jaxagents.specs.checking import contains, validate
-from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, Spec, TensorSpec
 from jaxagents.specs.conversions import (
     from_dm_env,
     from_gymnasium,
@@ -28,6 +28,7 @@ __all__ = [
     "ArraySpec",
     "BoundedArraySpec",
     "BoundedTensorSpec",
+    "Spec",
     "TensorSpec",
     "array_spec",
     "bandit_spec_utils",

@@ -5,7 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import mistake
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec
 from jaxagents.specs.conformance import conforms_exactly

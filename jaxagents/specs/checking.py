@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.errors import PyTree, is_traced, mistake, require_concrete
+from jaxagents._core.errors import is_traced, mistake, require_concrete
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.conformance import expected_dtype, within
 from jaxagents.specs.nests import is_bounded, map_beside, named_specs

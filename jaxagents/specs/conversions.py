@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.optional import import_optional
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import ArraySpec, BoundedTensorSpec, TensorSpec
 from jaxagents.specs.nests import is_bounded, is_discrete, is_spec, map_named

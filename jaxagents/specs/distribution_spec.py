@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_array
-from jaxagents._core.errors import PyTree, mistake
+from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import pytree, serializable
+from jaxagents._core.types import PyTree
 from jaxagents.specs.nests import map_beside
 
 __all__ = [

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import Array, as_real
-from jaxagents._core.errors import PyTree, is_traced, mistake, named_leaves
+from jaxagents._core.arrays import as_real
+from jaxagents._core.errors import is_traced, mistake, named_leaves
+from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.conformance import within
 from jaxagents.specs.nests import beside, is_bounded, is_discrete, is_spec, named_specs

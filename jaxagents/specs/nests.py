@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_array
-from jaxagents._core.errors import PyTree, mistake, named_leaves
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.pytrees import one_level
+from jaxagents._core.types import PyTree
 from jaxagents.specs.classes import Spec
 from jaxagents.specs.shapes import batch_shape, check_one_batch
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_array
-from jaxagents._core.errors import PyTree, fail_if, is_traced, mistake, require_concrete
+from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
 from jaxagents._core.flags import as_flags, not_flags
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
 from jaxagents.specs.shapes import array_shape, as_outer_dims, shapes_agree

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.errors import PyTree, is_traced, mistake
+from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
+from jaxagents.specs.files.pbtxt import from_pbtxt_file, to_pbtxt_file
+from jaxagents.specs.files.protos import from_packed_proto, from_proto, to_proto
 from jaxagents.specs.nests import check_bounded, is_bounded, is_continuous, is_discrete, map_named
-from jaxagents.specs.pbtxt import from_pbtxt_file, to_pbtxt_file
-from jaxagents.specs.protos import from_packed_proto, from_proto, to_proto
 from jaxagents.specs.sampling import sample_spec_nest, zero_spec_nest
 from jaxagents.specs.shapes import array_shape, as_outer_dims
 from jaxagents.specs.transforms import (

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxagents._core.errors import PyTree, mistake, named_leaves, static_int
+from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
 from jaxagents.specs.nests import is_bounded, is_spec, map_named, not_a_spec

@@ -10,14 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import (
-    as_array,
-    as_bounded,
-    as_fraction,
-    as_real,
-    check_shape,
-    sum_dtype,
-)
+from jaxagents._core.arrays import as_array, as_bounded, as_fraction, as_real, sum_dtype
+from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.methods import Method, check_method

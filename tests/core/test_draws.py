@@ -12,12 +12,12 @@ def test_a_draw_is_the_limit_times_a_64_bit_fraction(limit, monkeypatch):
     words[:, :4] = [[0, 0, 2**32 - 1, 2**32 - 1], [0, 2**32 - 1, 0, 2**32 - 1]]
     monkeypatch.setattr(draws, "_philox", lambda key, shape: jnp.asarray(words))
     with jax.default_device(jax.devices("cpu")[0]):
-        found = draws.below(jax.random.key(0), jnp.int32(limit), 3000)
+        found = draws.uniform_below(jax.random.key(0), jnp.int32(limit), 3000)
     assert found.tolist() == [(high << 32 | low) * limit >> 64 for high, low in words.T.tolist()]
 
 
 def test_the_low_end_of_a_long_span_is_not_favoured():
     limit, count = 900_000_000, 400_000
-    found = np.asarray(draws.below(jax.random.key(0), jnp.int32(limit), count))
+    found = np.asarray(draws.uniform_below(jax.random.key(0), jnp.int32(limit), count))
     shares = np.bincount(found // (limit // 10)) / count
     np.testing.assert_allclose(shares, np.full(10, 0.1), atol=0.002)  # Four deviations.

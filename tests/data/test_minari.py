@@ -319,11 +319,11 @@ def test_what_is_no_numeric_local_data_set_is_refused():
 
 def test_only_a_long_load_shows_a_bar_and_none_compiles(capsys, monkeypatch, caplog):
     dataset = record([buffer(n) for n in (7, 11, 13)])
-    monkeypatch.setattr("jaxagents.data.minari_reading._QUIET_SECONDS", 1e6)
+    monkeypatch.setattr("jaxagents.data.minari.reading._QUIET_SECONDS", 1e6)
     with jax.log_compiles():
         ja.data.to_minari(ja.data.from_minari(dataset), "copy-v0", **SPECS)
     assert "Compiling" not in caplog.text and "3/3" not in capsys.readouterr().err
-    monkeypatch.setattr("jaxagents.data.minari_reading._QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxagents.data.minari.reading._QUIET_SECONDS", 0)
     ja.data.from_minari(dataset)
     assert "3/3" in capsys.readouterr().err
 

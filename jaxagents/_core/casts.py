@@ -1,0 +1,25 @@
+"""The one cast that changes no value silently."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.errors import mistake
+
+
+def cast(array: np.ndarray, dtype: Any, name: str, fix: str, rounds: bool = True) -> np.ndarray:
+    """Casts on the host, refusing a value that changes. With `rounds`, floats may lose digits."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+        if rounds and jnp.issubdtype(dtype, jnp.inexact):
+            lost = ~np.isfinite(result) & np.isfinite(array)
+        else:
+            # Both ways: a sign can wrap there and back, and a comparison can round.
+            lost = (result != array) | (result.astype(array.dtype) != array)
+            lost &= (result == result) | (array == array)  # A NaN that stays one is kept.
+    if lost.any():
+        raise ValueError(mistake(name, f"values that fit {result.dtype}", array[lost][0], fix))
+    return result

@@ -1,0 +1,101 @@
+"""One `jax.jit` of a user's function, with a hidden first argument and result for NNX state."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from jaxagents._core.errors import mistake, named_leaves
+from jaxagents.compiling import lifting
+from jaxagents.compiling.guard import unchanged
+
+_SHAPES = "JAX compiles once for each shape: pad to one, or see jax.export.symbolic_shape."
+_CONTROL_FLOW = "JAX converts no Python control flow: use jax.lax.cond, scan and while_loop."
+_ALWAYS_XLA = "jax.jit always compiles with XLA: drop it, or debug under jax.disable_jit()."
+_TENSORFLOW_OPTIONS = {
+    "input_signature": "To fix the inputs, use jax.jit(f).lower(jax.ShapeDtypeStruct(...)).",
+    "autograph": _CONTROL_FLOW,
+    "experimental_autograph_options": _CONTROL_FLOW,
+    "jit_compile": _ALWAYS_XLA,
+    "experimental_compile": _ALWAYS_XLA,
+    "reduce_retracing": _SHAPES,
+    "experimental_relax_shapes": _SHAPES,
+    "experimental_follow_type_hints": "jax.jit traces all but its static_argnames.",
+    "experimental_implements": "To name an operation for the compiler, use jax.lax.composite.",
+    "experimental_attributes": "Pass settings for XLA as compiler_options.",
+}
+
+# The owner and the NNX objects of the call in progress. Only a trace reads them, and as
+# arguments they would be kept alive by the jit cache.
+_CALL: ContextVar[tuple[Any, lifting.Outside | None]] = ContextVar("call")
+
+
+def check_options(options: dict[str, Any]) -> None:
+    """Refuses the options of `tf.function`, naming what JAX has instead."""
+    for name in options:
+        if name in _TENSORFLOW_OPTIONS:
+            found = f"TensorFlow's {name}"
+            fix = _TENSORFLOW_OPTIONS[name]
+            raise TypeError(mistake("function_in_tf1", "options of jax.jit", found, fix))
+
+
+def _shifted(options: dict[str, Any]) -> dict[str, Any]:
+    """The same options, for a function with one more argument in front and one more result."""
+    options = dict(options)
+    for name in ("static_argnums", "donate_argnums"):
+        if (numbers := options.get(name)) is not None:
+            numbers = numbers if hasattr(numbers, "__iter__") else [numbers]
+            options[name] = tuple(operator.index(n) + int(n >= 0) for n in numbers)
+    if isinstance(options.get("in_shardings"), tuple | list):
+        options["in_shardings"] = (None, *options["in_shardings"])
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    return options
+
+
+class Jitted:
+    """A compiled function. It holds no owner, so that it keeps none alive."""
+
+    def __init__(
+        self, function: Callable[..., Any], options: dict[str, Any], is_method: bool
+    ) -> None:
+        name = getattr(function, "__name__", type(function).__name__)
+
+        def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            owner, outside = _CALL.get()
+            roots = [("self" if is_method else name, owner)]
+            roots += [*named_leaves(args, "args"), *named_leaves(kwargs, "kwargs")]
+
+            def run(owner: Any, args: Any, kwargs: Any) -> Any:
+                return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
+
+            if state is None or outside is None:
+                with unchanged(name, roots, []):
+                    return run(owner, args, kwargs), None
+            with unchanged(name, roots + outside.named_arguments(), outside.nodes):
+                return outside.run_on_copies(state, run, args, kwargs)
+
+        # jax.jit reads the signature to match argument numbers with names.
+        parameters = list(inspect.signature(function).parameters.values())
+        if is_method and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
+            del parameters[0]
+        hidden = inspect.Parameter("_nnx_state", inspect.Parameter.POSITIONAL_ONLY)
+        vars(traced)["__signature__"] = inspect.Signature([hidden, *parameters])
+        traced.__name__ = traced.__qualname__ = name
+        self._jitted = jax.jit(traced, **_shifted(options))
+
+    def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (lifting.is_nnx(owner) or lifting.holds_nnx((args, kwargs))):
+            return self._call(owner, None, None, args, kwargs)[0]
+        with lifting.lifted(owner, args, kwargs) as (outside, state, args, kwargs):
+            return outside.write_back(*self._call(outside.owner, outside, state, args, kwargs))
+
+    def _call(self, owner: Any, outside: Any, state: Any, args: Any, kwargs: Any) -> Any:
+        token = _CALL.set((owner, outside))
+        try:
+            return self._jitted(state, *args, **kwargs)
+        finally:
+            _CALL.reset(token)

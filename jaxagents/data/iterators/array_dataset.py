@@ -1,0 +1,178 @@
+"""Batches of arrays that are already in memory, with an iterator that is a pure value."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.errors import fail_if, is_traced, mistake, static_int
+from jaxagents._core.keys import as_key
+from jaxagents._core.masking import mask
+from jaxagents._core.moving import store_is_first
+from jaxagents._core.pytrees import STATIC, pytree, serializable
+from jaxagents._core.types import PyTree
+from jaxagents.data.iterators.base import DatasetIterator, past_the_end, require_single
+from jaxagents.data.iterators.shuffling import axis_size, permutation
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for a leaf of size zero, which Orbax cannot save."""
+
+    row_shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """How the rows are cut into batches."""
+
+    size: int
+    batch_size: int
+    repeat: bool
+    drop_remainder: bool
+    key_impl: Any
+
+    @property
+    def num_batches(self) -> int:
+        whole, remainder = divmod(self.size, self.batch_size)
+        return whole + (remainder > 0 and not self.drop_remainder)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ArrayIterator(DatasetIterator):
+    """The data, and a position in it."""
+
+    data: PyTree
+    position: jax.Array  # batches read in this epoch
+    order: jax.Array | None  # this epoch's permutation
+    key_data: jax.Array | None  # for the next epoch; raw, so that any checkpointer can save it
+    plan: _Plan = dataclasses.field(metadata=STATIC)
+
+    def __repr__(self) -> str:
+        return f"ArrayIterator(position={self.position}, num_batches={self.plan.num_batches})"
+
+    def _has_next(self) -> jax.Array:
+        return (jnp.asarray(self.position) < self.plan.num_batches) | self.plan.repeat
+
+    def _get_next(self, check: bool) -> tuple[Self, PyTree]:
+        require_single(self.position, "Advance them with jax.vmap(get_next).")
+        plan, cursor = self.plan, (self.position, self.order, self.key_data)
+        spent = jnp.asarray(self.position) >= plan.num_batches
+        if not is_traced(spent):
+            if spent and plan.repeat:
+                cursor = _new_epoch(plan, *cursor)
+            elif spent and check:
+                raise StopIteration(past_the_end(plan.num_batches))
+        elif plan.repeat:
+            # Runs once or not at all. Under `vmap` a `cond` would shuffle at every step.
+            cursor = jax.lax.while_loop(
+                lambda cursor: cursor[0] >= plan.num_batches,
+                lambda cursor: _new_epoch(plan, *cursor),
+                cursor,
+            )
+        elif check:
+            fail_if(spent, lambda: past_the_end(plan.num_batches))
+        position, order, key_data = cursor
+        # The data stays out of the jitted call's results, where it would be copied.
+        position, batch = _read(plan, self.data, position, order)
+        return dataclasses.replace(self, position=position, order=order, key_data=key_data), batch
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _new_epoch(plan: _Plan, position: Any, order: Any, key_data: Any) -> tuple[Any, Any, Any]:
+    if key_data is not None:
+        key, order_key = jax.random.split(jax.random.wrap_key_data(key_data, impl=plan.key_impl))
+        order, key_data = permutation(order_key, plan.size), jax.random.key_data(key)
+    return jnp.zeros_like(position), order, key_data
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(plan: _Plan, data: PyTree, position: Any, order: Any) -> tuple[jax.Array, PyTree]:
+    rows = position * plan.batch_size + jnp.arange(plan.batch_size, dtype=jnp.int32)
+    valid = rows < min(plan.size, plan.num_batches * plan.batch_size)
+    if order is not None:
+        rows = jnp.take(order, rows, mode="clip")
+
+    def take(leaf: Any) -> jax.Array:
+        if isinstance(leaf, _Empty):
+            return jnp.zeros((plan.batch_size, *leaf.row_shape), leaf.dtype)
+        return jnp.take(leaf, rows, axis=0, mode="clip")
+
+    batch = jax.tree.map(take, data, is_leaf=lambda leaf: isinstance(leaf, _Empty))
+    if not (plan.repeat and plan.drop_remainder):
+        batch = mask(valid, batch)
+    position = jnp.minimum(position + 1, plan.num_batches)
+    return position, batch if plan.drop_remainder else (batch, valid)
+
+
+class ArrayDataset:
+    """Batches along the first axis of a pytree of arrays. Read it with `dataset_iterator`.
+
+    Args:
+        tree: Leaves of shape `[N, ...]`. A batch has leaves of shape `[batch_size, ...]`.
+        batch_size: The rows in a batch.
+        shuffle_key: Gives each epoch a fresh random order. Without it rows keep their order.
+        repeat: Whether to start another epoch at the end, for ever.
+        drop_remainder: Whether to leave out the rows that fill no whole batch. If False, each
+            batch is a pair `(tree, valid)`, and an epoch's last one is padded with zeros.
+
+    >>> for batch, valid in ArrayDataset(jnp.arange(1, 6), 3, drop_remainder=False):
+    ...     print(batch, valid)
+    [1 2 3] [ True  True  True]
+    [4 5 0] [ True  True False]
+    """
+
+    def __init__(
+        self,
+        tree: PyTree,
+        batch_size: int,
+        *,
+        shuffle_key: jax.Array | None = None,
+        repeat: bool = False,
+        drop_remainder: bool = True,
+    ) -> None:
+        tree = store_is_first(as_arrays(tree, "tree"))
+        key = None if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
+        plan = _Plan(
+            size=axis_size(tree, 0),
+            batch_size=static_int(batch_size, "batch_size", minimum=1),
+            repeat=bool(repeat),
+            drop_remainder=bool(drop_remainder),
+            key_impl=None if key is None else jax.random.key_impl(key),
+        )
+        if plan.repeat and not plan.num_batches:
+            expected = f"enough rows to repeat a batch of {plan.batch_size}"
+            fix = "Add rows, lower batch_size or pass drop_remainder=False."
+            raise ValueError(mistake("tree", expected, plan.size, fix))
+        data = jax.tree.map(
+            lambda x: jnp.asarray(x) if x.size else _Empty(x.shape[1:], x.dtype), tree
+        )
+        key_data = jax.random.key_data(key) if key is not None and plan.size else None
+        position, order, key_data = _new_epoch(plan, jnp.int32(0), None, key_data)
+        self._start = ArrayIterator(data, position, order, key_data, plan)
+
+    def __iter__(self) -> Iterator[PyTree]:
+        return iter(self._start)
+
+    def __repr__(self) -> str:
+        plan = self._start.plan
+        return f"ArrayDataset({plan.size} rows, batch_size={plan.batch_size}, repeat={plan.repeat})"
+
+
+def _unflatten(_: None, children: Iterable[ArrayIterator]) -> ArrayDataset:
+    dataset = object.__new__(ArrayDataset)
+    (dataset._start,) = children
+    return dataset
+
+
+jax.tree_util.register_pytree_with_keys(
+    ArrayDataset, lambda x: ([(jax.tree_util.GetAttrKey("_start"), x._start)], None), _unflatten
+)
+serializable(ArrayDataset)

@@ -1,0 +1,194 @@
+"""The device's side of an iterator over a Python iterable: a chunk of batches, and a position.
+
+A callback costs as much as dozens of small steps, so a compiled loop reads from a chunk that it
+carries, and calls the host when that is used up. The host sees every position that a program
+starts from, which is how it knows an old iterator.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.extend.core import get_opaque_trace_state
+
+from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.types import PyTree
+from jaxagents.data.iterators.base import (
+    DatasetIterator,
+    is_compiling,
+    past_the_end,
+    require_single,
+)
+from jaxagents.data.iterators.source import SOURCES, Layout, Source, already_read
+
+_MAP_FIX = "One over a Python iterable cannot be mapped: map over its batch, or use ArrayDataset."
+
+
+class _Cursor(NamedTuple):
+    """All scalars, and all uint32."""
+
+    source: Any  # its number in `SOURCES`
+    position: Any  # batches used so far
+    streak: Any  # how many of those this program used
+    row: Any  # the next one's place in the chunk
+    rows: Any  # how many the chunk holds
+    more: Any  # whether any follow the chunk
+
+    def without_chunk(self) -> "_Cursor":
+        """The same position, to be read from the host."""
+        zero = np.uint32(0)
+        more = ((self.more != 0) | (self.row < self.rows)).astype(np.uint32)
+        return self._replace(streak=zero, row=zero, rows=zero, more=more)
+
+
+@jax.tree_util.register_pytree_node_class
+class HostIterator(DatasetIterator):
+    """A position in a `Source`. A concrete one keeps its source alive."""
+
+    def __init__(self, layout: Layout | None, cursor: _Cursor, chunk: list[Any]) -> None:
+        self._layout, self._cursor, self._chunk = layout, cursor, chunk
+        self._trace = get_opaque_trace_state()
+        self._source = None
+        # JAX also unflattens shapes, axes and other stand-ins, which are left as they are.
+        if isinstance(cursor, _Cursor) and all(map(_is_concrete_scalar, cursor)):
+            self._cursor = _Cursor(*map(np.uint32, jax.device_get(cursor))).without_chunk()
+            self._source = SOURCES.get(int(self._cursor.source))
+
+    def __repr__(self) -> str:
+        return f"HostIterator(position={self._cursor.position})"
+
+    def tree_flatten(self) -> tuple[tuple[_Cursor, list[Any]], Layout | None]:
+        return (self._cursor, self._chunk), self._layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Layout | None, children: tuple[Any, Any]) -> Self:
+        return cls(layout, *children)
+
+    def _has_next(self) -> jax.Array:
+        cursor = self._cursor
+        return jnp.asarray((cursor.row < cursor.rows) | (cursor.more != 0))
+
+    def _get_next(self, check: bool) -> tuple[Self, PyTree]:
+        cursor, layout = self._cursor, self._layout
+        require_single(cursor.position, _MAP_FIX)
+        compiling = is_compiling(cursor)
+        if layout is None:
+            if check and not compiling:
+                raise StopIteration(past_the_end(0))
+            fix = "An empty source gives no shapes: ask has_next first, outside compiled code."
+            raise ValueError(mistake("get_next", "a batch", "the end of the data at once", fix))
+        if not compiling:
+            return self._next_on_host(layout, check)
+        # The host cannot see a chunk being read twice, so only this trace's first read may use it.
+        if self._trace != get_opaque_trace_state():
+            cursor = cursor.without_chunk()
+        elif is_traced(cursor):
+            self._cursor = cursor.without_chunk()._replace(source=np.uint32(0))
+        cursor, chunk, leaves = _next_on_device(layout, check, cursor, self._chunk)
+        return type(self)(layout, cursor, chunk), jax.tree.unflatten(layout.structure, leaves)
+
+    def _next_on_host(self, layout: Layout, check: bool) -> tuple[Self, PyTree]:
+        position = int(self._cursor.position)
+        leaves, count, more = _find(self._cursor.source).take(position, 1)
+        if not count:
+            if check:
+                raise StopIteration(past_the_end(position))
+            leaves = layout.zeros(1)
+        cursor = self._cursor._replace(
+            position=np.uint32((position + count) % 2**32), more=np.uint32(more)
+        )
+        batch = jax.tree.unflatten(layout.structure, [leaf[0, ...].copy() for leaf in leaves])
+        return type(self)(layout, cursor, self._chunk), jax.device_put(batch)
+
+
+def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
+    """Reads the first batch, for its shapes, and returns an iterator that starts there."""
+    if is_compiling():
+        fix = "Call dataset_iterator outside and pass the iterator in, or use an ArrayDataset."
+        raise TypeError(
+            mistake("Opening a Python iterable is host only", "eager code", "a trace", fix)
+        )
+    source = Source(iterable)
+    layout = source.layout
+    cursor = _Cursor(*map(np.uint32, (source.number, 0, 0, 0, 0, layout is not None)))
+    return HostIterator(layout, cursor, layout.zeros(layout.chunk_size) if layout else [])
+
+
+def _is_concrete_scalar(value: Any) -> bool:
+    concrete = isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value)
+    return concrete and value.shape == () and value.dtype == np.uint32
+
+
+def _find(number: Any) -> Source:
+    source = SOURCES.get(int(number))
+    if source is None:
+        raise already_read("one that was read already, or that outlived its source")
+    return source
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _next_on_device(
+    layout: Layout, check: bool, cursor: _Cursor, chunk: list[Any]
+) -> tuple[_Cursor, list[Any], list[Any]]:
+    def refill(carry: Any) -> Any:
+        # Small fetches at first: a program that takes one batch reads no further ahead than eager
+        # code, and a loop that fails to pass its iterator on meets the host's check at once.
+        streak = jnp.minimum(cursor.streak, layout.chunk_size)
+        wanted = jnp.minimum(jnp.where(streak < 2, 1, 16 * streak), layout.chunk_size)
+        request = jnp.stack([cursor.source, cursor.position, wanted])
+        like = [_as_words(leaf) for leaf in layout.zeros(layout.chunk_size)]
+        fetch = functools.partial(_fetch, layout, check)
+        (rows, more), words = io_callback(fetch, (np.zeros(2, np.uint32), like), request)
+        chunk = [
+            leaf if leaf.dtype == dtype else jax.lax.bitcast_convert_type(leaf, dtype)
+            for leaf, dtype in zip(words, layout.dtypes, strict=True)
+        ]
+        return False, jnp.uint32(0), rows, more, chunk
+
+    cursor = _unmapped(cursor)
+    due = (cursor.row >= cursor.rows) & ((cursor.more != 0) | check)
+    # Runs once or not at all. A `cond` would copy the chunk at every step.
+    _, row, rows, more, chunk = jax.lax.while_loop(
+        lambda carry: carry[0], refill, (due, cursor.row, cursor.rows, cursor.more, chunk)
+    )
+    found = row < rows
+    leaves = [jax.lax.dynamic_index_in_dim(leaf, row, keepdims=False) for leaf in chunk]
+    leaves = [jnp.where(found, leaf, jnp.zeros_like(leaf)) for leaf in leaves]
+    step = found.astype(jnp.uint32)
+    cursor = _Cursor(
+        cursor.source, cursor.position + step, cursor.streak + step, row + step, rows, more
+    )
+    return cursor, chunk, leaves
+
+
+def _fetch(layout: Layout, check: bool, request: jax.Array) -> tuple[np.ndarray, list[np.ndarray]]:
+    number, position, wanted = np.asarray(request).tolist()
+    leaves, count, more = _find(number).take(position, wanted)
+    if check and not count:
+        raise ValueError(past_the_end(position))
+    chunk = layout.zeros(layout.chunk_size)
+    for padded, leaf in zip(chunk, leaves, strict=True):
+        padded[:count] = leaf
+    return np.array([count, more], np.uint32), [_as_words(leaf) for leaf in chunk]
+
+
+def _as_words(leaf: np.ndarray) -> np.ndarray:
+    """Splits 64-bit numbers in two, since a callback's thread may not see `enable_x64`."""
+    wide = leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iuf"
+    return leaf[..., None].view(np.uint32) if wide else leaf
+
+
+@jax.custom_batching.custom_vmap
+def _unmapped(cursor: _Cursor) -> _Cursor:
+    return cursor
+
+
+@_unmapped.def_vmap
+def _refuse_mapping(axis_size: int, in_batched: Any, cursor: _Cursor) -> tuple[_Cursor, _Cursor]:
+    if any(in_batched[0]):
+        raise ValueError(mistake("iterator", "one iterator", "one under vmap", _MAP_FIX))
+    return cursor, in_batched[0]

@@ -1,0 +1,88 @@
+"""Minari data sets as `Steps`: whole, or a chunk at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.optional import import_optional
+from jaxagents.data.iterators.base import never_cut_short
+from jaxagents.data.minari.episodes import Episodes
+from jaxagents.history.steps import Steps
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
+
+_QUIET_SECONDS = 2.0  # A shorter load shows no progress bar.
+
+
+def from_minari(dataset: MinariDataset | str) -> Steps:
+    """Loads a data set as `[N]` steps with `next_observation`, episode after episode. Host only.
+
+    An episode that did not terminate is marked truncated. `infos` are not loaded. Values take
+    JAX's dtypes, so float64 is exact under x64 and rounded to float32 otherwise. NaN rewards are
+    kept, with a warning.
+
+    Args:
+        dataset: A `MinariDataset`, filtered or split if you like, or the id of a local one.
+            Nothing is ever downloaded.
+
+    Raises:
+        ValueError: A file is damaged, an episode disagrees with its metadata or its spaces, or a
+            space is not numeric.
+    """
+    episodes = Episodes(dataset, "from_minari")
+    tqdm = import_optional("tqdm", "from_minari").tqdm
+    count = len(episodes.ids)
+    with tqdm(desc=episodes.name, total=count, unit="episode", delay=_QUIET_SECONDS) as bar:
+        fields = episodes.read(0, count, int(episodes.lengths.sum()), bar.update)
+    # Nobody else holds these arrays, so they need not be copied as `Steps` would.
+    return Steps(**jax.device_put(fields))
+
+
+def stream_minari(dataset: MinariDataset | str, *, capacity: int) -> Iterable[Steps]:
+    """Reads a data set of any size as `[capacity]` chunks of whole episodes. Host only.
+
+    Each chunk holds as many of the next episodes as fit, as `from_minari` would give them, and
+    then invalid rows of zeros. Its leaves are NumPy arrays. Every loop over the result, or
+    `dataset_iterator` of it, is a new pass that reads one chunk at a time.
+
+    Args:
+        dataset: A `MinariDataset`, or the id of a local one.
+        capacity: The rows in a chunk: at least the length of the longest episode.
+    """
+    capacity = static_int(capacity, "capacity", minimum=1)
+    episodes = Episodes(dataset, "stream_minari")
+    if episodes.lengths.max(initial=0) > capacity:
+        longest = np.argmax(episodes.lengths)
+        subject = episodes.subject(episodes.ids[longest])
+        expected = f"room for the {episodes.lengths[longest]} steps of {subject}"
+        raise ValueError(mistake("capacity", expected, capacity, "Raise it: episodes stay whole."))
+    return _Chunks(episodes, capacity)
+
+
+class _Chunks:
+    """Unlike a generator, this is not silently empty in the second epoch."""
+
+    def __init__(self, episodes: Episodes, capacity: int) -> None:
+        self._episodes, self._capacity = episodes, capacity
+        before = np.concatenate([[0], np.cumsum(episodes.lengths)])
+        self._cuts = [0]
+        while (start := self._cuts[-1]) < len(episodes.ids):
+            self._cuts.append(int(np.searchsorted(before, before[start] + capacity, "right")) - 1)
+
+    def __len__(self) -> int:
+        return len(self._cuts) - 1
+
+    def __iter__(self) -> Iterator[Steps]:
+        return never_cut_short(self._read())
+
+    def _read(self) -> Iterator[Steps]:
+        for start, stop in itertools.pairwise(self._cuts):
+            # Left on the host: compiled code reads this in a callback, which must not call JAX.
+            yield Steps._unchecked(self._episodes.read(start, stop, self._capacity))

@@ -1,0 +1,1 @@
+"""From the flat columns of a log to `Steps`, on the host."""

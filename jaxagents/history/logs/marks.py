@@ -1,0 +1,119 @@
+"""What a log says about its episodes: their lengths, starts or ids, and values kept for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import is_masked
+from jaxagents._core.checks import check_shape
+from jaxagents._core.errors import mistake, warn
+from jaxagents._core.types import PyTree
+from jaxagents.history.logs.cells import Column, as_vector, is_missing
+
+_SAMPLED_ROWS = 256  # Enough to tell how large a feature usually is.
+
+
+class Grouping(NamedTuple):
+    """A log's episodes, in order of first appearance."""
+
+    lengths: np.ndarray
+    names: Sequence[Any]
+    order: np.ndarray | None = None  # The rows episode by episode, if the episodes interleave.
+
+
+def by_starts(starts: np.ndarray) -> Grouping:
+    """Row 0 opens an episode, marked or not."""
+    size = len(starts)
+    lengths = np.diff(np.flatnonzero(starts | (np.arange(size) == 0)), append=size)
+    return Grouping(lengths, range(len(lengths)))
+
+
+def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Grouping:
+    """`with_closing_rows`: each episode ends in a row that is no step, and may not be counted."""
+    lengths = as_vector(Column(value, "lengths").numbers(allow_nan=False), "lengths")
+    if (wrong := np.flatnonzero((lengths < 0) | (lengths != np.floor(lengths)))).size:
+        expected = "a whole number of steps"
+        raise ValueError(mistake(f"lengths of episode {wrong[0]}", expected, lengths[wrong[0]]))
+    lengths = lengths.astype(np.int64)
+    if with_closing_rows and lengths.sum() + len(lengths) == size:
+        lengths += 1
+    if lengths.sum() != size:
+        fix = "Count steps, not observations, and list every episode."
+        if (over := np.flatnonzero(np.cumsum(lengths) > size)).size:
+            fix = f"The rows run out in episode {over[0]}. {fix}"
+        raise ValueError(mistake("lengths", f"a sum of {size}, like reward", lengths.sum(), fix))
+    labels = _labels(value)
+    if labels is not None and not _counts_up(labels):
+        _warn_of_position("lengths", "Mark the rows with episode_ids")
+    return Grouping(lengths, labels or range(len(lengths)))
+
+
+def by_ids(value: Any, size: int) -> Grouping:
+    """Ids may be any values, and may interleave."""
+    # As objects, so that 64-bit ids are not narrowed, nor 1 and "1" merged.
+    value = Column(value, "episode_ids").cells if is_masked(value) else value
+    ids = as_vector(np.asarray(value, dtype=object), "episode_ids")
+    check_shape(ids, "episode_ids", (size,), "reward")
+    numbers: dict[Any, int] = {}
+    episode = np.array([numbers.setdefault(name, len(numbers)) for name in ids], np.int64)
+    for name, number in numbers.items():
+        if is_missing(name):
+            subject = f"episode_ids at row {np.argmax(episode == number)}"
+            found = f"{name}, a missing one"
+            raise ValueError(mistake(subject, "an id", found, "Fill or drop the row."))
+    order = np.argsort(episode, kind="stable") if (np.diff(episode) < 0).any() else None
+    return Grouping(np.bincount(episode), list(numbers), order)
+
+
+def episode_flags(value: Any, name: str, names: Sequence[Any]) -> np.ndarray:
+    """One flag for each of `names`. A Series or a dict that is keyed by them is read by key."""
+    labels = _labels(value)
+    flags = Column(list(value.values()) if isinstance(value, Mapping) else value, name).flags()
+    if len(flags) != len(names):
+        expected = f"{len(names)} flags, like the episodes"
+        raise ValueError(mistake(name, expected, len(flags), "Pass flags, not indices."))
+    if labels is not None and set(labels) == set(names):
+        places = {label: place for place, label in enumerate(labels)}
+        return flags[[places[each] for each in names]]
+    if labels is not None and not (_counts_up(labels) and _counts_up(names)):
+        _warn_of_position(name, "Index it by the values of episode_ids")
+    return flags
+
+
+def _labels(value: Any) -> list[Any] | None:
+    if hasattr(value, "iloc"):
+        return list(value.index)
+    return list(value) if isinstance(value, Mapping) else None
+
+
+def _counts_up(labels: Sequence[Any]) -> bool:
+    """Then sorting them, as pandas' groupby does, has moved nothing."""
+    return all(isinstance(x, int | np.integer) for x in labels) and list(labels) == sorted(labels)
+
+
+def _warn_of_position(name: str, better: str) -> None:
+    fix = f"{better}, or pass .to_numpy() if it is in the order of the rows."
+    found = "an index that may be in another order, so it is read by position"
+    warn(mistake(name, "one value an episode, in order", found, fix))
+
+
+def jumps(observation: PyTree, successor: PyTree, size: int) -> np.ndarray:
+    """`[size]`: the rows whose successor is not the next row's observation, beyond rounding."""
+    found = np.zeros(size, bool)
+    for now, then in zip(jax.tree.leaves(observation), jax.tree.leaves(successor), strict=True):
+        features = tuple(range(1, now.ndim))
+        rows = np.flatnonzero((now[1:] != then[:-1]).any(features))
+        precisions = [
+            jnp.finfo(x.dtype).eps for x in (now, then) if jnp.issubdtype(x.dtype, jnp.inexact)
+        ]
+        if precisions and rows.size:
+            # A value near zero carries the rounding of the larger ones that it was made from.
+            usual = np.median(np.abs(np.nan_to_num(now[:: size // _SAMPLED_ROWS + 1])), 0)
+            tolerance = max(1e-6, *map(float, precisions))
+            close = np.isclose(now[rows + 1], then[rows], tolerance, tolerance * usual, True)
+            rows = rows[~close.all(features)]
+        found[rows] = True
+    return found

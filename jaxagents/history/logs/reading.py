@@ -1,0 +1,201 @@
+"""Finding the episodes in the flat columns of a log. All of it runs on the host."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxagents._core import runs
+from jaxagents._core.checks import check_leading
+from jaxagents._core.errors import mistake, require_concrete, warn
+from jaxagents._core.types import PyTree
+from jaxagents.history.fields import Fields, as_columns, check_successors
+from jaxagents.history.logs import marks as marking
+from jaxagents.history.logs.cells import Column, as_vector
+from jaxagents.history.logs.marks import Grouping
+
+_END_FLAGS = ("terminated", "truncated")
+_TREES = ("observation", "action", "next_observation", "extras")
+
+
+def from_columns(
+    given: Fields, marks: Fields, episode_terminated: Any, includes_final_observation: bool
+) -> Fields:
+    """The work of `Steps.from_flat`; `marks` holds its three ways to mark episodes."""
+    fix = "Under a trace, build ja.Steps from per-step flags."
+    require_concrete((given, marks, episode_terminated), "Steps.from_flat", fix)
+    marks = {name: mark for name, mark in marks.items() if mark is not None}
+    _check_options(given, marks, episode_terminated, includes_final_observation)
+    columns = _columns(given, marks)
+    size = len(columns["reward"])
+    observed = {len(column) for column in jax.tree.leaves(columns["observation"])}
+    if includes_final_observation and observed == {size} and size:
+        fields, episodes = _with_closing_rows(columns, marks)
+    else:
+        fields, episodes = _with_a_step_a_row(columns, marks, includes_final_observation)
+
+    lengths, done = episodes.lengths, fields["terminated"] | fields["truncated"]
+    ends = np.cumsum(lengths)
+    last = np.zeros(len(done), bool)
+    last[ends[lengths > 0] - 1] = True
+    if (early := np.flatnonzero(done & ~last)).size:
+        episode = np.searchsorted(ends, early[0], side="right")
+        found = f"one at step {early[0] - ends[episode] + lengths[episode]} of {lengths[episode]}"
+        fix = "Check the marks, or leave them out so that the flags alone divide the episodes."
+        expected = "terminated or truncated at its last step only"
+        raise ValueError(mistake(f"episode {episodes.names[episode]!r}", expected, found, fix))
+    if episode_terminated is not None:
+        ended = marking.episode_flags(episode_terminated, "episode_terminated", episodes.names)
+        fields["terminated"] = last & np.repeat(ended, lengths)
+    fields["truncated"] = fields["truncated"] | (last & ~fields["terminated"])
+    fields["is_first"] = runs.preceding(last, True)
+    if "episode_starts" in marks and size and lengths[0]:  # The log may open in mid-episode.
+        fields["is_first"][0] = columns["episode_starts"].flags()[0]
+    return fields
+
+
+def _check_options(given: Fields, marks: Fields, episode_terminated: Any, with_final: bool) -> None:
+    if len(marks) > 1 or not (marks or any(given[name] is not None for name in _END_FLAGS)):
+        expected = "one of lengths, episode_starts and episode_ids, or the end flags alone"
+        fix = "For a single episode, pass lengths=[len(reward)]."
+        raise ValueError(mistake("from_flat", expected, " and ".join(marks) or "none", fix))
+    if episode_terminated is not None and given["terminated"] is not None:
+        raise ValueError(mistake("from_flat", "terminated or episode_terminated", "both"))
+    if with_final and given["next_observation"] is not None:
+        expected = "includes_final_observation or next_observation"
+        raise ValueError(mistake("from_flat", expected, "both", "Leave the first off."))
+
+
+def _columns(given: Fields, marks: Fields) -> Fields:
+    """A `Column` in place of each leaf. All but the observation are as long as the reward."""
+    columns: Fields = {"reward": Column(given["reward"], "reward")}
+    size = len(as_vector(columns["reward"].cells, "reward"))
+    flags = {name: given[name] for name in _END_FLAGS}
+    for name, value in (flags | {"episode_starts": marks.get("episode_starts")}).items():
+        columns[name] = Column(np.zeros(size, bool) if value is None else value, name)
+        if (found := len(as_vector(columns[name].cells, name))) != size:
+            fix = "Pass flags, not indices."
+            raise ValueError(mistake(name, f"{size} flags, like reward", found, fix))
+    for name in _TREES:
+        columns[name] = as_columns(given[name], name, (size,), Column)
+        if name != "observation":
+            cells = jax.tree.map(lambda column: column.cells, columns[name])
+            check_leading(cells, name, (size,), "reward")
+    return columns
+
+
+def _marked(columns: Fields, marks: Fields, with_closing_rows: bool = False) -> Grouping:
+    size = len(columns["reward"])
+    if "episode_ids" in marks:
+        return marking.by_ids(marks["episode_ids"], size)
+    if "lengths" in marks:
+        return marking.by_lengths(marks["lengths"], size, with_closing_rows)
+    return marking.by_starts(columns["episode_starts"].flags())
+
+
+def _with_a_step_a_row(columns: Fields, marks: Fields, with_final: bool) -> tuple[Fields, Grouping]:
+    """Reads a log whose observations alone may have a row more for each episode."""
+    if marks:
+        episodes = _marked(columns, marks)
+    else:
+        done = columns["terminated"].flags() | columns["truncated"].flags()
+        episodes = marking.by_starts(runs.preceding(done))
+    _check_observations(columns["observation"], episodes, with_final)
+    if with_final:
+        if episodes.order is not None:
+            fix = "Give every column a row for the final observation, or pass next_observation."
+            due = "episodes one after another"
+            raise ValueError(mistake("includes_final_observation", due, "interleaved ids", fix))
+        lengths = episodes.lengths
+        rows = np.arange(lengths.sum()) + np.repeat(np.arange(len(lengths)), lengths)
+        return _read(columns, None, rows, rows + 1), episodes
+    fields = _read(columns, episodes.order, episodes.order, None)
+    if not marks and fields["next_observation"] is not None:
+        check_successors(fields["observation"], fields["next_observation"])
+        jumps = marking.jumps(fields["observation"], fields["next_observation"], len(done)) & ~done
+        if jumps.any():
+            found = f"{jumps.sum():,} such rows with no flag, from row {jumps.argmax()} on"
+            fix = "Each now ends an episode, as truncated. To say where they end, pass truncated"
+            fix += " or episode_ids."
+            warn(mistake("next_observation", "an end wherever it is not the next row", found, fix))
+            episodes = marking.by_starts(runs.preceding(done | jumps))
+    return fields, episodes
+
+
+def _with_closing_rows(columns: Fields, marks: Fields) -> tuple[Fields, Grouping]:
+    """Reads a log in which each episode closes with a row that holds only its final observation."""
+    blank = columns["reward"].missing()
+    episodes = _marked(columns, marks, True) if marks else marking.by_starts(runs.preceding(blank))
+    order = np.arange(len(blank)) if episodes.order is None else episodes.order
+    places = np.cumsum(episodes.lengths)[episodes.lengths > 0] - 1
+    closing = order[places]
+    # Many logs pad with zeros. Any other reward would be lost, and shows that the row is a step.
+    filled = closing[~blank[closing]]
+    if not marks and filled.size:
+        fix = "Mark the episodes with episode_ids, episode_starts or lengths."
+        raise ValueError(mistake(f"reward at row {filled[0]}", "none", "one", _NO_CLOSING + fix))
+    if (paid := filled[np.flatnonzero(columns["reward"].numbers(filled))]).size:
+        episode = np.flatnonzero(episodes.lengths)[np.argmax(closing == paid[0])]
+        subject = f"reward at row {paid[0]}, the last of episode {episodes.names[episode]!r}"
+        fix = "If the row is a step, add a closing row or leave that option off."
+        found = columns["reward"].cells[paid[0]]
+        raise ValueError(mistake(subject, "none, or 0", found, _NO_CLOSING + fix))
+
+    steps = np.delete(np.arange(len(order)), places)
+    fields = _read(columns, order[steps], order[steps], order[steps + 1])
+    for name in _END_FLAGS:  # Some logs put the end flag beside the final observation.
+        flagged = np.zeros(len(order), bool)
+        present = closing[~columns[name].missing()[closing]]
+        flagged[present] = columns[name].flags(present)
+        fields[name] = fields[name] | flagged[order[steps + 1]]
+    return fields, episodes._replace(lengths=np.maximum(episodes.lengths - 1, 0))
+
+
+_NO_CLOSING = (
+    "With includes_final_observation and columns of one length, each episode's last row holds "
+    "only its final observation, and is dropped. "
+)
+
+
+def _read(columns: Fields, rows: Any, observed: Any, successors: Any) -> Fields:
+    """The fields from these rows; None stands for all. `successors` index the observations."""
+
+    def read(tree: PyTree, rows: Any, warns: bool) -> PyTree:
+        def leaf(column: Column) -> np.ndarray:
+            numbers = column.numbers(rows)
+            if warns:
+                column.warn_of_nan(numbers, rows)
+            return numbers
+
+        return jax.tree.map(leaf, tree)
+
+    fields = {name: columns[name].flags(rows) for name in _END_FLAGS}
+    fields["reward"] = as_vector(read(columns["reward"], rows, True), "reward")
+    fields["observation"] = read(columns["observation"], observed, True)
+    fields["action"] = read(columns["action"], rows, True)
+    # Logs often leave these blank where they mean nothing, as after a termination.
+    fields["extras"] = read(columns["extras"], rows, False)
+    if successors is None:
+        return fields | {"next_observation": read(columns["next_observation"], rows, False)}
+    return fields | {"next_observation": read(columns["observation"], successors, False)}
+
+
+def _check_observations(tree: PyTree, episodes: Grouping, with_final: bool) -> None:
+    lengths = episodes.lengths
+    due = np.cumsum(lengths + with_final)
+    size, total = lengths.sum(), (lengths + with_final).sum()
+    for column in jax.tree.leaves(tree):
+        rows = len(column)
+        if column.cells.ndim and rows == total:
+            continue
+        fix = "Give each episode one observation a step" + (
+            ", and a final one." * with_final or "."
+        )
+        if rows == size + len(lengths) and not with_final:
+            fix = "Pass includes_final_observation=True."
+        if len(due):
+            episode = min(int(np.searchsorted(due, rows, side="right")), len(due) - 1)
+            verb = "run out in" if rows < total else "are left over after"
+            name = episodes.names[episode]
+            fix = f"Rows {verb} episode {name!r}, of {lengths[episode]} steps. {fix}"
+        raise ValueError(mistake(column.name, f"{total} rows", f"shape {column.cells.shape}", fix))

@@ -1,0 +1,1 @@
+"""Replay: a ring of recent steps, and priorities to draw them by."""

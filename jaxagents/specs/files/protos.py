@@ -1,0 +1,210 @@
+"""Nests of specs as `tensorflow.StructuredValue` messages, the form that TF-Agents saves."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxagents._core.errors import mistake
+from jaxagents._core.pytrees import one_level
+from jaxagents._core.types import PyTree
+from jaxagents.specs import bounds
+from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
+from jaxagents.specs.files.messages import DTYPES, protobuf, structured_value_class
+from jaxagents.specs.files.named_tuples import named_tuple
+from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
+from jaxagents.specs.transforms import at_path
+
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 100
+_DTYPE_NAMES = {number: name for name, (_, number, _) in DTYPES.items()}
+
+
+def to_proto(spec: PyTree) -> Any:
+    """Encodes a nest of specs as a `tensorflow.StructuredValue` message.
+
+    Dicts need string keys. A registered dataclass is written as a named tuple of its children.
+    """
+    message = structured_value_class()()
+    _write(spec, message, "spec", 0)
+    return message
+
+
+def from_proto(spec_proto: Any) -> PyTree:
+    """Decodes a `StructuredValue`, ours or TensorFlow's, into a nest of tensor specs.
+
+    >>> from_proto(to_proto({"lidar": TensorSpec((None, 3))}))
+    {'lidar': TensorSpec(shape=(None, 3), dtype=float32)}
+    """
+    name = getattr(getattr(spec_proto, "DESCRIPTOR", None), "name", type(spec_proto).__name__)
+    if name != "StructuredValue":
+        fix = "For an Any, use from_packed_proto; for a file, from_pbtxt_file."
+        raise TypeError(mistake("spec_proto", "a StructuredValue message", name, fix))
+    return _Reader().nest(spec_proto, "spec", 0)
+
+
+def from_packed_proto(spec_packed_proto: Any) -> PyTree:
+    """Decodes a protobuf `Any` that holds a `tensorflow.StructuredValue`."""
+    subject, expected = "spec_packed_proto", "an Any that holds a tensorflow.StructuredValue"
+    if not hasattr(spec_packed_proto, "Unpack"):
+        raise TypeError(mistake(subject, expected, type(spec_packed_proto).__name__))
+    message = structured_value_class(shallow=True)()
+    try:
+        if spec_packed_proto.Unpack(message):
+            return from_proto(message)
+    except protobuf("message").DecodeError as error:
+        raise ValueError(mistake(subject, expected, f"damaged bytes ({error})")) from error
+    raise ValueError(mistake(subject, expected, spec_packed_proto.type_url or "an empty one"))
+
+
+def too_deep() -> str:
+    """Words the error for a nest beyond `MAX_DEPTH`."""
+    return mistake("spec", f"nesting at most {MAX_DEPTH} deep", "more", "Flatten the nest.")
+
+
+def _write(node: Any, message: Any, path: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(too_deep())
+    if is_spec(node):
+        return _write_spec(node, message, path)
+    if node is None:
+        return message.none_value.SetInParent()
+    if jax.tree_util.all_leaves([node]):
+        raise ValueError(not_a_spec(path, node))
+    if isinstance(node, Mapping):
+        message.dict_value.SetInParent()
+        for key, child in node.items():
+            if not isinstance(key, str):
+                raise TypeError(mistake(path, "string keys", repr(key), "Rename the entry."))
+            _write(child, message.dict_value.fields[key], f"{path}[{key!r}]", depth + 1)
+    elif type(node) in (list, tuple):
+        sequence = message.list_value if isinstance(node, list) else message.tuple_value
+        sequence.SetInParent()
+        for index, child in enumerate(node):
+            _write(child, sequence.values.add(), f"{path}[{index}]", depth + 1)
+    else:
+        message.named_tuple_value.name = type(node).__name__
+        for key, child in one_level(node)[0]:
+            if not isinstance(key, jax.tree_util.GetAttrKey):
+                expected = "a dict, a list, a tuple or a class with named fields"
+                raise TypeError(mistake(path, expected, type(node).__name__))
+            pair = message.named_tuple_value.values.add(key=key.name)
+            _write(child, pair.value, f"{path}{key}", depth + 1)
+        # Refuses names that could not be read back, such as a field's with a leading underscore.
+        fields = tuple(pair.key for pair in message.named_tuple_value.values)
+        at_path(path, named_tuple, type(node).__name__, fields)
+
+
+def _write_spec(spec: Any, message: Any, path: str) -> None:
+    if spec.dtype.name not in DTYPES:
+        fix = "Widen it with tensor_spec.with_dtype."
+        raise TypeError(mistake(path, "a dtype that spec files hold", spec.dtype, fix))
+    _, number, field = DTYPES[spec.dtype.name]
+    proto = message.bounded_tensor_spec_value if is_bounded(spec) else message.tensor_spec_value
+    proto.name, proto.dtype = spec.name or "", number
+    _write_shape(spec.shape, proto.shape)
+    if not is_bounded(spec):
+        return
+    for bound, tensor in (spec.minimum, proto.minimum), (spec.maximum, proto.maximum):
+        tensor.dtype = number
+        _write_shape(bound.shape, tensor.tensor_shape)
+        if bound.size > 1 and field != "bool_val":
+            size = bound.dtype.itemsize
+            tensor.tensor_content = bound.view(f"u{size}").astype(f"<u{size}").tobytes()
+        else:
+            listed = bound.view(np.uint16) if field == "half_val" else bound
+            getattr(tensor, field).extend(listed.ravel().tolist())
+
+
+def _write_shape(shape: tuple[Any, ...], proto: Any) -> None:
+    proto.SetInParent()
+    for dim in shape:
+        proto.dim.add(size=-1 if dim is None else dim)
+
+
+class _Reader:
+    """Decodes one message, counting its bounds: a few bytes can declare any number of them."""
+
+    def __init__(self) -> None:
+        self.bytes_left = MAX_BYTES
+
+    def nest(self, message: Any, path: str, depth: int) -> PyTree:
+        if depth > MAX_DEPTH:
+            raise ValueError(too_deep())
+        if isinstance(message, bytes):  # The child of a shallow message.
+            message = structured_value_class(shallow=True).FromString(message)
+        kind = message.WhichOneof("kind")
+        proto: Any = kind and getattr(message, kind)
+        match kind:
+            case "none_value":
+                return None
+            case "tensor_spec_value" | "bounded_tensor_spec_value":
+                return at_path(path, self.spec, proto, kind.startswith("bounded"))
+            case "dict_value":
+                return {
+                    key: self.nest(proto.fields[key], f"{path}[{key!r}]", depth + 1)
+                    for key in sorted(proto.fields)
+                }
+            case "list_value" | "tuple_value":
+                items = [
+                    self.nest(x, f"{path}[{i}]", depth + 1) for i, x in enumerate(proto.values)
+                ]
+                return items if kind == "list_value" else tuple(items)
+            case "named_tuple_value":
+                fields = tuple(pair.key for pair in proto.values)
+                build = at_path(path, named_tuple, proto.name, fields)
+                return build(
+                    *[self.nest(x.value, f"{path}.{x.key}", depth + 1) for x in proto.values]
+                )
+        raise ValueError(mistake(path, "a spec or a container of specs", kind or "an empty value"))
+
+    def spec(self, proto: Any, bounded: bool) -> TensorSpec:
+        sizes = [None if dim.size == -1 else dim.size for dim in proto.shape.dim]
+        shape, dtype = None if proto.shape.unknown_rank else sizes, _dtype(proto)
+        if not bounded:
+            return TensorSpec(shape, dtype, proto.name or None)
+        low, high = self.bound(proto, "minimum"), self.bound(proto, "maximum")
+        return BoundedTensorSpec(shape, dtype, low, high, proto.name or None)
+
+    def bound(self, spec: Any, name: str) -> np.ndarray:
+        if not spec.HasField(name):
+            raise ValueError(mistake(name, "a bound", "none"))
+        tensor = getattr(spec, name)
+        dtype, shape = _dtype(tensor), tuple(dim.size for dim in tensor.tensor_shape.dim)
+        field = DTYPES[dtype.name][2]
+        if dtype != _dtype(spec) or not field:
+            raise ValueError(mistake(name, "the spec's dtype, a real one", dtype))
+        if min(shape, default=0) < 0 or len(shape) > 32 or tensor.tensor_shape.unknown_rank:
+            raise ValueError(mistake(name, "a known shape of at most 32 axes", shape[:33]))
+        count = math.prod(shape)
+        self.bytes_left -= count * dtype.itemsize
+        if self.bytes_left < 0:
+            expected = f"bounds of at most {MAX_BYTES >> 20} MiB in all"
+            raise ValueError(mistake(name, expected, f"shape {shape}", "Use scalar bounds."))
+
+        held = [f.name for f, _ in tensor.ListFields() if f.name.endswith(("_val", "_content"))]
+        if held == ["tensor_content"]:
+            content, size = tensor.tensor_content, dtype.itemsize
+            if len(content) != count * size:
+                raise ValueError(mistake(name, f"{count * size} bytes", len(content)))
+            return np.frombuffer(content, f"<u{size}").astype(f"u{size}").view(dtype).reshape(shape)
+        if held not in ([], [field]):
+            raise ValueError(mistake(name, f"{field} or tensor_content", " and ".join(held)))
+        stored = np.dtype(np.uint16) if field == "half_val" else dtype
+        listed = bounds.exact(list(getattr(tensor, field)), stored, name).view(dtype)
+        if listed.size > count:
+            raise ValueError(mistake(name, f"at most {count} values", listed.size))
+        # In TensorFlow's format the last value repeats, and no value at all means zeros.
+        values = np.full(count, listed[-1] if listed.size else 0, dtype)
+        values[: listed.size] = listed
+        return values.reshape(shape)
+
+
+def _dtype(proto: Any) -> np.dtype:
+    if proto.dtype not in _DTYPE_NAMES:
+        known = proto.DESCRIPTOR.fields_by_name["dtype"].enum_type.values_by_number
+        found = known[proto.dtype].name if proto.dtype in known else proto.dtype
+        raise ValueError(mistake("dtype", "numbers or booleans, which JAX arrays hold", found))
+    return np.dtype(_DTYPE_NAMES[proto.dtype])
