@@ -1,4 +1,4 @@
-"""Loops under `shard_map`, where a carry's type says which devices it varies over."""
+"""Writing loops: one row at a time, and under `shard_map`, where a carry's type names devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,20 @@ import jax
 from jaxagents._core.types import PyTree
 
 
+def read_row(x: jax.Array, index: jax.Array, axis: int = 0) -> jax.Array:
+    """`x[index]`. An unsigned index spares the test for a negative one."""
+    return jax.lax.dynamic_index_in_dim(x, index, axis, keepdims=False)
+
+
+def write_row(x: jax.Array, index: jax.Array, row: jax.Array, axis: int = 0) -> jax.Array:
+    """`x.at[index].set(row)`, in the form that XLA does in place."""
+    return jax.lax.dynamic_update_index_in_dim(x, row, index, axis)
+
+
 def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
     """`lax.scan`, which under `shard_map` also takes a carry that starts equal on all devices."""
     while jax.sharding.get_abstract_mesh().manual_axes:
-        later = jax.eval_shape(lambda c, xs: step(c, jax.tree.map(_row, xs))[0], carry, rows)
+        later = jax.eval_shape(lambda c, xs: step(c, jax.tree.map(_first_row, xs))[0], carry, rows)
         leaves = jax.tree.leaves(carry)
         due = [x.manual_axis_type.varying for x in jax.tree.leaves(later)]
         if all(axes <= _varying(x) for x, axes in zip(leaves, due, strict=True)):
@@ -20,7 +30,7 @@ def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree,
     return jax.lax.scan(step, carry, rows)
 
 
-def _row(x: jax.Array) -> jax.Array:
+def _first_row(x: jax.Array) -> jax.Array:
     return x[0] if len(x) else jax.numpy.zeros_like(x, shape=x.shape[1:])
 
 

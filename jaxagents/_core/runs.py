@@ -54,7 +54,7 @@ def episode_starts(valid: Array, done: Array, fresh: Any = True) -> Array:
     A lane's first valid row counts if the lane is `fresh`: no episode is under way in it.
     """
     xp = namespace(valid, done, fresh)
-    # The latest valid row wins the maximum, and its lowest bit says whether it was done.
+    # A valid row is marked 2t + done, so the running maximum is odd if the latest one was done.
     marks = xp.where(valid, 2 * _time(valid) + done.astype(np.int32), -1)
     latest = preceding(_running_max(marks), -1)
     return valid & xp.where(latest < 0, fresh, latest % 2 == 1)

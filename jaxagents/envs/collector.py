@@ -17,7 +17,7 @@ from jaxagents._core.keys import as_key
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import where
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import PyTree, Tree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history.steps import Steps, from_fields
 
@@ -67,8 +67,8 @@ class Collector:
 
     def __init__(
         self,
-        reset: Callable[..., Any],
-        step: Callable[..., Any],
+        reset: Callable[[jax.Array, Any], tuple[Any, Any]],
+        step: Callable[[jax.Array, Any, Any, Any], tuple[Any, Any, Any, Any, Any, Any]],
         num_envs: int,
         *,
         action_spec: PyTree,
@@ -117,8 +117,8 @@ class Collector:
         return CollectorState(env_state, env_params, timestep, key, jnp.uint32(0), elapsed)
 
     def collect(
-        self, state: CollectorState, policy: Policy, policy_state: PyTree, num_steps: int
-    ) -> tuple[CollectorState, PyTree, Steps]:
+        self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
+    ) -> tuple[CollectorState, Tree, Steps]:
         """Takes `num_steps` in every lane: `(state, policy_state, steps)`, `[num_steps, num_envs]`.
 
         `policy(policy_state, timestep, key) -> (policy_state, action, extras)` sees all lanes.

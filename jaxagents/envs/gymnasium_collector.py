@@ -17,7 +17,7 @@ from jaxagents._core.keys import as_key
 from jaxagents._core.masking import mask, where
 from jaxagents._core.optional import import_optional
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import PyTree, Tree
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
 from jaxagents.history.steps import Steps, from_fields
 
@@ -86,8 +86,8 @@ class GymnasiumCollector:
         return GymnasiumState(jax.device_get(timestep), key, 0, self._stamp)
 
     def collect(
-        self, state: GymnasiumState, policy: Policy, policy_state: PyTree, num_steps: int
-    ) -> tuple[GymnasiumState, PyTree, Steps]:
+        self, state: GymnasiumState, policy: Policy, policy_state: Tree, num_steps: int
+    ) -> tuple[GymnasiumState, Tree, Steps]:
         """As `Collector.collect`, with the policy alone jitted."""
         require_concrete((state, policy_state), "GymnasiumCollector", _TRACEABLE)
         check_policy(policy)

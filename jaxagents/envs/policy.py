@@ -16,7 +16,7 @@ from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.masking import mask
 from jaxagents._core.optional import is_nnx_type
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import PyTree, Tree
 from jaxagents.specs.nests import beside
 
 
@@ -42,7 +42,7 @@ class TimeStep:
     replace = dataclasses.replace
 
 
-Policy = Callable[[PyTree, TimeStep, jax.Array], tuple[PyTree, PyTree, PyTree]]
+Policy = Callable[[Tree, TimeStep, jax.Array], tuple[Tree, PyTree, PyTree]]
 
 
 def first_timestep(observation: PyTree, action_spec: PyTree, info: PyTree, lanes: int) -> TimeStep:

@@ -25,7 +25,7 @@ def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
         on_device = traced or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return jnp.asarray(x) if on_device else np.asarray(x)
 
-    # An empty episode says little about dtypes, so it speaks only where all are empty.
+    # Empty episodes are left out, since their dtypes mean little, unless there are no others.
     numbered = [(i, each) for i, each in enumerate(episodes) if len(each["reward"])]
     numbered = numbered or [(0, episodes[0] if episodes else _no_steps())]
     parts = [

@@ -15,10 +15,8 @@ from jaxagents._core.types import Array, PyTree
 
 Fields = dict[str, Any]
 
-FIELDS: tuple[str, ...] = (
-    *("observation", "action", "reward", "terminated", "truncated"),
-    *("next_observation", "valid", "is_first", "extras", "info"),
-)
+FIELDS: tuple[str, ...] = ("observation", "action", "reward", "terminated", "truncated")
+FIELDS += ("next_observation", "valid", "is_first", "extras", "info")
 FLAGS = ("terminated", "truncated", "valid", "is_first")
 TREES = ("observation", "action", "next_observation", "extras", "info")
 
@@ -79,12 +77,12 @@ def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = N
 
 def _holds_steps(items: list[Any], shape: tuple[int, ...]) -> bool:
     """Whether a list has an array, a dict or a tuple for each step, and so needs stacking."""
-    if len(items) < shape[0] or shape[0] < 1 or np.isscalar(items[0]) or isinstance(items[0], list):
+    if not 1 < shape[0] <= len(items) or np.isscalar(items[0]) or isinstance(items[0], list):
         return False
-    if len(shape) == 1 < shape[0] and all(isinstance(item, np.ndarray) for item in items):
+    if len(shape) == 1 and all(isinstance(item, np.ndarray) for item in items):
         return all(item.shape == items[0].shape for item in items)
     leaves = jax.tree.leaves(items[0])
-    return shape[0] > 1 and any(np.shape(leaf)[: len(shape)] != shape for leaf in leaves)
+    return any(np.shape(leaf)[: len(shape)] != shape for leaf in leaves)
 
 
 def warn_of_lists(fields: Fields, shape: tuple[int, ...]) -> None:

@@ -1,7 +1,6 @@
 """Windows of consecutive steps that never leave their run."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.moving import take_rows
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
 from jaxagents.targets import discounted_returns
@@ -62,7 +61,7 @@ def same_run(flags: Fields, row: int) -> jax.Array:
 
 
 def n_step_transition(
-    windows: Steps, discount: Any, *, before: int = 0
+    windows: Steps, discount: ArrayLike, *, before: int = 0
 ) -> tuple[jax.Array, jax.Array, PyTree]:
     """Folds each window into one `(reward, discount, next_observation)`.
 
@@ -75,15 +74,15 @@ def n_step_transition(
         discount: A scalar in [0, 1].
         before: How many earlier rows to skip, as given when they were sampled.
     """
-    rows, discount = in_lanes(windows), as_fraction(discount, "discount")
+    rows, weight = in_lanes(windows), as_fraction(discount, "discount")
     if rows.next_observation is None:
         fix = "Draw one more row, call windows.with_successors(), and drop that row again."
         raise ValueError(mistake("windows", "a next_observation", None, fix))
-    if jnp.ndim(discount):
-        raise ValueError(mistake("discount", "a scalar", f"shape {discount.shape}"))
+    if jnp.ndim(weight):
+        raise ValueError(mistake("discount", "a scalar", f"shape {weight.shape}"))
     if static_int(before, "before") >= len(rows.reward):
         raise ValueError(mistake("before", f"less than the {len(rows.reward)} rows", before))
-    folded = _fold(jax.tree.map(lambda x: x[before:], rows), discount)
+    folded = _fold(jax.tree.map(lambda x: x[before:], rows), weight)
     return folded if windows.reward.ndim == 2 else jax.tree.map(lambda x: x[0], folded)
 
 

@@ -1,7 +1,7 @@
 """Running a recurrent cell along time, across resets and padding."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +13,26 @@ from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.keys import is_key
 from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask, where
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns
 from jaxagents.history.steps import from_fields, in_lanes
 from jaxagents.networks.linen import linen_scopes, no_hidden_draws
 
-Cell = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+Carry = TypeVar("Carry")
+Output = TypeVar("Output")
+Cell = Callable[[PyTree, PyTree], tuple[Carry, Output]]
 
 
 def unroll(
-    cell: Cell,
+    cell: Cell[Carry, Output],
     carry: PyTree,
     inputs: PyTree,
     *,
-    is_first: Any = None,
+    is_first: ArrayLike | None = None,
     initial_carry: PyTree = None,
-    valid: Any = None,
-) -> tuple[PyTree, PyTree]:
+    valid: ArrayLike | None = None,
+) -> tuple[Carry, Output]:
     """Scans `cell(carry, x) -> (carry, y)` over the rows of `inputs`: `(carry, outputs)`.
 
     Args:
@@ -52,15 +54,15 @@ def unroll(
 
 
 def unroll_successors(
-    cell: Cell,
+    cell: Cell[Carry, Output],
     carry: PyTree,
     inputs: PyTree,
     next_inputs: PyTree,
     *,
-    is_first: Any = None,
+    is_first: ArrayLike | None = None,
     initial_carry: PyTree = None,
-    valid: Any = None,
-) -> tuple[PyTree, PyTree, PyTree]:
+    valid: ArrayLike | None = None,
+) -> tuple[Carry, Output, Output]:
     """As `unroll`, but `(carry, outputs, next_outputs)`.
 
     `next_outputs[t]` is the cell's output on `next_inputs[t]`, from the carry after row `t`: what
@@ -77,7 +79,7 @@ def unroll_successors(
 
 
 def unroll_packed(
-    cell: Cell,
+    cell: Cell[Carry, Output],
     initial_carry: PyTree,
     history: PackedHistoryFeatures,
     inputs: PyTree = None,
@@ -85,7 +87,7 @@ def unroll_packed(
     length: int | None = None,
     num_lanes: int | None = None,
     check: bool = True,
-) -> PyTree:
+) -> Output:
     """Runs `cell` over each episode of a packed history, and gives packed `[N, ...]` outputs.
 
     Args:
@@ -101,9 +103,9 @@ def unroll_packed(
     steps = from_fields(flags | {"observation": inputs, "reward": valid})
     if length is None and num_lanes is not None:
         raise ValueError(mistake("length", "a lane's length, to go with num_lanes", None))
-    lanes = (
-        None if length is None else to_lanes(steps, length=length, num_lanes=num_lanes, check=check)
-    )
+    lanes = None
+    if length is not None:
+        lanes = to_lanes(steps, length=length, num_lanes=num_lanes, check=check)
     rows = in_lanes(steps) if lanes is None else lanes
     carry = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (rows.valid.shape[1], *x.shape)),
@@ -143,9 +145,9 @@ def _scan(
     blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
     with linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
         model, _ = cell(carry, *blank)
-    carry = _fit(carry, "carry", model)
+    carry = _like_carry(carry, "carry", model)
     if "is_first" in flags:
-        initial_carry = _fit(initial_carry, "initial_carry", carry, lanes=len(shape) - 1)
+        initial_carry = _like_carry(initial_carry, "initial_carry", carry, lanes=len(shape) - 1)
     wrong = not_flags(is_first, valid)
     if "valid" in flags:
         # Keys stay, since one lane's may serve the whole row.
@@ -174,7 +176,7 @@ def _leading(flags: dict[str, Any], inputs: PyTree) -> tuple[str, tuple[int, ...
     return shapes[0]
 
 
-def _fit(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTree:
+def _like_carry(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTree:
     """`carry` in the dtypes of `model`, and repeated if it lacks the `lanes` leading axes."""
 
     def fit(x: Any, like: Any) -> jax.Array:

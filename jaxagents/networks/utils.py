@@ -12,7 +12,7 @@ from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.moving import store_is_first
 from jaxagents._core.pytrees import serializable
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import Tree
 
 __all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
 
@@ -25,7 +25,7 @@ class _BatchShape(tuple[int, ...]):
     __slots__ = ()
 
 
-def flatten_batch(tree: PyTree, batch_dims: int) -> tuple[PyTree, tuple[int, ...]]:
+def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
     """Merges the first `batch_dims` axes of every leaf into one, in row-major order.
 
     Args:
@@ -62,7 +62,7 @@ def flatten_batch(tree: PyTree, batch_dims: int) -> tuple[PyTree, tuple[int, ...
     return flat, batch_shape
 
 
-def unflatten_batch(tree: PyTree, batch_shape: Sequence[int]) -> PyTree:
+def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
     """Splits the first axis of every leaf: `[prod(batch_shape), ...]` to `[*batch_shape, ...]`.
 
     The structure, the dtypes and the trailing axes need not be those that were flattened.
@@ -101,11 +101,11 @@ class BatchSquash:
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_dims", static_int(self.batch_dims, "batch_dims"))
 
-    def flatten(self, tree: PyTree) -> tuple[PyTree, tuple[int, ...]]:
+    def flatten(self, tree: Tree) -> tuple[Tree, tuple[int, ...]]:
         """`[*batch_shape, ...]` to `[prod(batch_shape), ...]`; also returns `batch_shape`."""
         return flatten_batch(tree, self.batch_dims)
 
-    def unflatten(self, tree: PyTree, batch_shape: Sequence[int]) -> PyTree:
+    def unflatten(self, tree: Tree, batch_shape: Sequence[int]) -> Tree:
         """`[prod(batch_shape), ...]` to `[*batch_shape, ...]`."""
         shape = _as_shape(batch_shape)
         if len(shape) != self.batch_dims:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxagents._core.arrays import as_arrays, as_fraction, as_real
 from jaxagents._core.checks import check_like, check_shape
 from jaxagents._core.errors import mistake, require_concrete, static_int
 from jaxagents._core.keys import as_key
+from jaxagents._core.types import ArrayLike
 from jaxagents.history import Steps
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import fields_of, from_fields, in_lanes
@@ -24,7 +25,7 @@ from jaxagents.replay.ring import ReplayState
 
 class Indices(NamedTuple):
     slot: jax.Array
-    stamp: jax.Array  # `written` just before the slot's row was.
+    stamp: jax.Array  # The state's `written` count when this row was added.
 
 
 class ReplaySample(NamedTuple):
@@ -34,7 +35,7 @@ class ReplaySample(NamedTuple):
     indices: Indices
     probabilities: jax.Array
 
-    def importance_weights(self, exponent: Any = 1.0) -> jax.Array:
+    def importance_weights(self, exponent: ArrayLike = 1.0) -> jax.Array:
         """`probabilities ** -exponent`, scaled so that the batch's largest is 1; 0 if invalid."""
         check_shape(exponent, "exponent", (), "any one number")
         drawn = self.probabilities > 0
@@ -90,7 +91,7 @@ class ReplayBuffer:
         """Appends `[T, B]` steps, over the oldest. Runs carry on from one call to the next."""
         return _add(self, state, as_arrays(steps, "steps"))
 
-    def can_sample(self, state: ReplayState, minimum: Any = 1) -> jax.Array:
+    def can_sample(self, state: ReplayState, minimum: int | jax.Array = 1) -> jax.Array:
         """Whether it holds `minimum` valid steps, and has one that can be drawn."""
         self._check(state)
         enough = ring.num_valid(state) >= minimum
@@ -102,7 +103,9 @@ class ReplayBuffer:
         """Draws windows as `sample_windows` does. They also stop at the write head."""
         return _sample(self, state, as_key(key, "key"), *window_sizes(num_windows, length, before))
 
-    def set_priorities(self, state: ReplayState, indices: Indices, priorities: Any) -> ReplayState:
+    def set_priorities(
+        self, state: ReplayState, indices: Indices, priorities: ArrayLike
+    ) -> ReplayState:
         """Sets the priorities of sampled starts; among duplicates the largest wins.
 
         It skips rows overwritten since, and priorities that are negative, infinite or NaN.
@@ -168,6 +171,6 @@ def _set_priorities(
     priorities = jax.lax.stop_gradient(priorities).astype(jnp.float32).ravel()
     held = state.written - 1 - indices.stamp.ravel() < buffer._rows
     keep = held & (priorities >= 0) & jnp.isfinite(priorities)
-    assert state.priorities is not None and buffer.priority_exponent is not None
+    assert state.priorities is not None and buffer.priority_exponent is not None  # For mypy.
     tree = state.priorities.set(indices.slot.ravel(), priorities, keep, buffer.priority_exponent)
     return dataclasses.replace(state, priorities=tree)

@@ -105,7 +105,7 @@ def draw_uniformly(state: ReplayState, key: jax.Array, count: int) -> tuple[jax.
 def read_windows(
     state: ReplayState, slots: jax.Array, drawn: jax.Array, length: int, before: int
 ) -> tuple[Fields, jax.Array]:
-    """The windows around `slots`, and the stamps of those: `written` just before each was."""
+    """The windows around `slots`, and each slot's stamp: the `written` count when it was added."""
     rows = len(state.queue_starts)
     # Unsigned, so that one comparison tests both ends and a minimum wraps around the ring.
     slots, head = slots.astype(jnp.uint32), state.head.astype(jnp.uint32)

@@ -4,25 +4,24 @@ They share the arguments described in `returns`. `ratios[t]` is the target polic
 row `t`'s action over the behaviour policy's.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.methods import Method
+from jaxagents._core.types import ArrayLike
 from jaxagents.targets.rows import Rows, evaluate
 
 
 def gae(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    values: Any,
-    next_values: Any,
-    lambda_: Any,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    lambda_: ArrayLike,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> tuple[jax.Array, jax.Array]:
@@ -39,7 +38,7 @@ def gae(
     """
     numbers = dict(rewards=rewards, values=values, next_values=next_values)
     numbers |= dict(lambda_=lambda_, discount=discount)
-    return evaluate(_gae, (terminated, truncated, valid), stop_gradient, method, **numbers)
+    return evaluate(_gae, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
 def _gae(
@@ -55,18 +54,18 @@ def _gae(
 
 
 def vtrace(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    values: Any,
-    next_values: Any,
-    ratios: Any,
-    lambda_: Any = 1.0,
-    clip_rho: Any = 1.0,
-    clip_pg_rho: Any = 1.0,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    ratios: ArrayLike,
+    lambda_: ArrayLike = 1.0,
+    clip_rho: ArrayLike = 1.0,
+    clip_pg_rho: ArrayLike = 1.0,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> tuple[jax.Array, jax.Array]:
@@ -80,7 +79,7 @@ def vtrace(
     """
     numbers = dict(rewards=rewards, values=values, next_values=next_values, ratios=ratios)
     numbers |= dict(lambda_=lambda_, discount=discount, clip_rho=clip_rho, clip_pg_rho=clip_pg_rho)
-    return evaluate(_vtrace, (terminated, truncated, valid), stop_gradient, method, **numbers)
+    return evaluate(_vtrace, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
 def _vtrace(
@@ -103,16 +102,16 @@ def _vtrace(
 
 
 def retrace(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    q_values: Any,
-    next_values: Any,
-    ratios: Any,
-    lambda_: Any = 1.0,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    q_values: ArrayLike,
+    next_values: ArrayLike,
+    ratios: ArrayLike,
+    lambda_: ArrayLike = 1.0,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -124,7 +123,7 @@ def retrace(
     """
     numbers = dict(rewards=rewards, q_values=q_values, next_values=next_values, ratios=ratios)
     numbers |= dict(lambda_=lambda_, discount=discount)
-    return evaluate(_retrace, (terminated, truncated, valid), stop_gradient, method, **numbers)
+    return evaluate(_retrace, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
 def _retrace(

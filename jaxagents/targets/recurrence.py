@@ -6,54 +6,27 @@
 The cut is a select, not a zero decay, so a NaN stays within its run.
 """
 
-from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from jaxagents._core.loops import vary_alike
 from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
+from jaxagents.targets.links import Link, row_by_row
+from jaxagents.targets.long_streams import in_parts
 
 _BLOCK = 8
-_LONG = 2**15
-_SEGMENTS = 8
-
-
-class Link(NamedTuple):
-    """The map from a later row's value to this row's. `decay` may be a scalar."""
-
-    term: jax.Array
-    decay: jax.Array
-    goes_on: jax.Array
-
-    def __call__(self, later: jax.Array) -> jax.Array:
-        return self.term + jnp.where(self.goes_on, self.decay * later, 0)
-
-    def map(self, move: Callable[[jax.Array], Any]) -> "Link":
-        """Rearranges the rows; a scalar decay stays as it is."""
-        return Link(*(move(x) if x.ndim else x for x in self))
-
-    def row(self, t: jax.Array, axis: int = 0) -> "Link":
-        return self.map(lambda x: _row(x, t, axis))
-
-    def after(self, later: "Link") -> "Link":
-        """The one link that does `later`, then this."""
-        return Link(self(later.term), self.decay * later.decay, self.goes_on & later.goes_on)
-
-
-def _row(x: jax.Array, t: jax.Array, axis: int = 0) -> jax.Array:
-    """An unsigned `t` spares the test for a negative one."""
-    return lax.dynamic_index_in_dim(x, t, axis, keepdims=False)
+_LONG = 2**15  # From this many rows, one lane is solved in parts.
 
 
 def solve(link: Link, method: Method) -> jax.Array:
     """Solves the recurrence over `[T, ...]` arrays. `goes_on` is False in the last row."""
     term, decay, goes_on = vary_alike(link)
+    chex.assert_equal_shape([term, goes_on])
     if term.size == 0:
         return term
 
@@ -74,54 +47,8 @@ def solve(link: Link, method: Method) -> jax.Array:
 
 
 def _sequential(link: Link) -> jax.Array:
-    """Overwrites the terms, which spares a CPU a second array."""
     is_long_stream = link.term.ndim == 1 and len(link.term) >= _LONG
-    return _in_segments(link) if is_long_stream else _row_by_row(link)
-
-
-def _row_by_row(link: Link, axis: int = 0) -> jax.Array:
-    def step(carry: Any, _: None) -> tuple[Any, None]:
-        x, now, t = carry
-        # Written before the next row is read: the other order makes XLA copy `x`.
-        x = lax.dynamic_update_index_in_dim(x, now, t, axis)
-        return (x, link._replace(term=x).row(t - 1, axis)(now), t - 1), None
-
-    length = link.term.shape[axis]
-    start = (link.term, lax.index_in_dim(link.term, -1, axis, False), jnp.uint32(length - 1))
-    return lax.scan(step, start, length=length)[0][0]
-
-
-@custom_vmap
-def _in_segments(link: Link) -> jax.Array:
-    """Solves the parts of one stream side by side, since each step waits on the one before it."""
-    length = len(link.term)
-    size = -(-length // _SEGMENTS)
-    link = link.map(lambda x: jnp.pad(x, (0, size * _SEGMENTS - length)))
-    x = _row_by_row(link.map(lambda x: x.reshape(_SEGMENTS, size)), axis=1).ravel()
-
-    # The run that crosses each joint still lacks what lies beyond it.
-    def mend(i: jax.Array, x: jax.Array) -> jax.Array:
-        joint = (_SEGMENTS - 1 - i) * size
-
-        def add(carry: Any) -> Any:
-            x, lack, t = carry
-            lack *= link.row(t).decay
-            return lax.dynamic_update_index_in_dim(x, _row(x, t) + lack, t, 0), lack, t - 1
-
-        def lacks(carry: Any) -> jax.Array:
-            _, lack, t = carry
-            return (joint - t <= size) & link.row(t).goes_on & (lack != 0)
-
-        return lax.while_loop(lacks, add, (x, _row(x, joint), joint - 1))[0]
-
-    return lax.fori_loop(jnp.uint32(0), jnp.uint32(_SEGMENTS - 1), mend, x)[:length]
-
-
-@_in_segments.def_vmap
-def _side_by_side(_: int, batched: list[Link], link: Link) -> tuple[jax.Array, bool]:
-    """Mapped streams are already parts that don't wait on each other."""
-    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
-    return jax.vmap(_row_by_row, axes)(link), True
+    return in_parts(link) if is_long_stream else row_by_row(link)
 
 
 def _parallel(link: Link) -> jax.Array:
@@ -140,7 +67,7 @@ def _parallel(link: Link) -> jax.Array:
         return x.reshape(count, _BLOCK, *lanes).swapaxes(0, 1)
 
     def fold(later: Link, t: jax.Array) -> tuple[Link, None]:
-        return blocks.row(t).after(later), None
+        return blocks.row(t).joined_to(later), None
 
     blocks, times = link.map(as_lanes), jnp.arange(_BLOCK - 1, dtype=jnp.uint32)
     whole, _ = lax.scan(fold, blocks.map(itemgetter(-1)), times, reverse=True, unroll=True)

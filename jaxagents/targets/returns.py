@@ -11,7 +11,6 @@ Every target takes plain arrays of one shape `[T, ...]`, and these arguments:
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +18,18 @@ import jax.numpy as jnp
 from jaxagents._core.errors import static_int
 from jaxagents._core.methods import Method
 from jaxagents._core.runs import following
+from jaxagents._core.types import ArrayLike
 from jaxagents.targets.rows import Rows, evaluate
 
 
 def discounted_returns(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    next_values: Any = None,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    next_values: ArrayLike | None = None,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -40,11 +40,10 @@ def discounted_returns(
     >>> discounted_returns([1, 1, 1], discount=0.5, terminated=[0, 0, 1], truncated=None).tolist()
     [1.75, 1.5, 1.0]
     """
-    future = {} if next_values is None else {"next_values": next_values}
-    flags = (terminated, truncated, valid)
-    return evaluate(
-        _discounted, flags, stop_gradient, method, (), rewards=rewards, discount=discount, **future
-    )
+    numbers = dict(rewards=rewards, discount=discount)
+    if next_values is not None:
+        numbers["next_values"] = next_values
+    return evaluate(_discounted, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
 def _discounted(
@@ -56,14 +55,14 @@ def _discounted(
 
 
 def lambda_returns(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    next_values: Any,
-    lambda_: Any,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    next_values: ArrayLike,
+    lambda_: ArrayLike,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -73,7 +72,7 @@ def lambda_returns(
     `r[t] + discount * next_values[t]` at the last row of an interrupted run.
     """
     numbers = dict(rewards=rewards, next_values=next_values, lambda_=lambda_, discount=discount)
-    return evaluate(_lambda, (terminated, truncated, valid), stop_gradient, method, **numbers)
+    return evaluate(_lambda, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
 def _lambda(
@@ -84,14 +83,14 @@ def _lambda(
 
 
 def n_step_returns(
-    rewards: Any,
+    rewards: ArrayLike,
     *,
-    next_values: Any,
+    next_values: ArrayLike,
     n: int,
-    discount: Any,
-    terminated: Any,
-    truncated: Any,
-    valid: Any = None,
+    discount: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    valid: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -102,19 +101,20 @@ def n_step_returns(
     """
     numbers = dict(rewards=rewards, next_values=next_values, discount=discount)
     flags, static = (terminated, truncated, valid), (static_int(n, "n", 1),)
-    return evaluate(_n_step, flags, stop_gradient, method, static, **numbers)
+    return evaluate(_n_step, numbers, flags, stop_gradient, method, static)
 
 
 def _n_step(
     rows: Rows, n: int, rewards: jax.Array, next_values: jax.Array, discount: jax.Array
 ) -> jax.Array:
     returns = rewards + discount * next_values
-    # `link` lengthens every window by `span` rows, and doubles for each bit of n - 1.
+    # Windows start one row long. `link` puts `span` more rows in front of each, and `span`
+    # doubles, so the binary digits of n - 1 say which links to apply.
     link, span = rows.link(jnp.where(rows.goes_on, rewards, returns), discount), 1
     more = min(n, len(rewards)) - 1
     while span <= more:
         ahead = partial(following, by=span)
         if more & span:
             returns = link(ahead(returns))
-        link, span = link.after(link.map(ahead)), 2 * span
+        link, span = link.joined_to(link.map(ahead)), 2 * span
     return returns

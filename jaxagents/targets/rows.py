@@ -16,6 +16,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.methods import Method, check_method
 from jaxagents.targets import recurrence
+from jaxagents.targets.links import Link
 
 _FLAGS = ("terminated", "truncated", "valid")
 _FRACTIONS = ("discount", "lambda_")
@@ -31,8 +32,8 @@ class Rows:
     goes_on: jax.Array
     method: Method
 
-    def link(self, term: jax.Array, decay: jax.Array) -> recurrence.Link:
-        return recurrence.Link(term, decay, self.goes_on)
+    def link(self, term: jax.Array, decay: jax.Array) -> Link:
+        return Link(term, decay, self.goes_on)
 
     def accumulate(self, term: jax.Array, decay: jax.Array) -> jax.Array:
         """`x[t] = term[t] + decay[t] * x[t + 1]`, within each run."""
@@ -45,11 +46,11 @@ class Rows:
 
 def evaluate(
     equation: Callable[..., Any],
+    numbers: dict[str, Any],
     flags: tuple[Any, Any, Any],
     stop_gradient: bool,
     method: Method,
     static: tuple[Any, ...] = (),
-    **numbers: Any,
 ) -> Any:
     """Calls `equation(rows, *static, **numbers)`, jitted.
 

@@ -146,3 +146,11 @@ def test_a_list_that_could_be_steps_or_columns_gets_a_warning(shape):
     with pytest.warns(UserWarning, match="extras.*read as a column"):
         steps.replace(extras=items)
     ja.pack_history(steps.replace(extras=tuple(items), info=items[:2]), 0.9)
+
+
+def test_replace_shares_the_leaves_that_it_keeps():
+    for steps in (episode([1, 2]), jax.device_get(episode([1, 2]))):
+        changed = steps.replace(extras=np.zeros(2))
+        assert changed.observation is steps.observation and changed.valid is steps.valid
+    with pytest.raises(TypeError, match=r"replace.*rewards"):
+        steps.replace(rewards=steps.reward)

@@ -1,7 +1,11 @@
 """The packed order by a counting sort, for CPUs, where XLA's own sort is slow.
 
+Three passes: count the runs of each length; give each run its rank, longest first; then write out
+each batch of the packed order as the first batch, moved some rows on. No pass takes a step for
+each row: the first two hop from run to run, and the third copies in chunks.
+
 XLA compiles a loop to native code only while its body touches about a kilobyte, and updates a
-table in place only if each read of it follows the write. No loop here takes a step for each row.
+table in place only if each read of it follows the write. That shapes every loop here.
 """
 
 from collections.abc import Callable
@@ -12,94 +16,87 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
+from jaxagents._core.loops import read_row, write_row
+
 _CHUNK = 16
-_U = jnp.uint32  # Unsigned indices spare the test for negative ones.
 
 
 # Mapped, a loop of unknown length would select over its whole carry at every step.
 @sequential_vmap
 def by_counting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
-    """The fields of an `Order`, for `[T, B]` flags."""
+    """The fields of an `Order`, for `[T, B]` flags. Its tables have an entry for each length."""
     (length, lanes), size = valid.shape, valid.size
-    each_run = _run_visitor(valid, goes_on)
-    zero = jnp.zeros_like(goes_on, _U, shape=())
+    for_each_run = _run_visitor(valid, goes_on)
+    zero = jnp.zeros_like(goes_on, jnp.uint32, shape=())
 
-    # One table serves throughout. Entry n - 1 first counts the runs of length n; then the runs
-    # that are longer, which is the next free rank; and once all are placed, it is a batch size.
-    def tally(carry: Any, real: jax.Array, _: jax.Array, last: jax.Array) -> Any:
-        table, longest = carry
-        return _add(table, last, real), lax.max(longest, (last + 1) * real)
+    def count(carry: Any, is_run: jax.Array, _: jax.Array, last: jax.Array) -> Any:
+        counts, longest = carry
+        return _add(counts, last, is_run), lax.max(longest, (last + 1) * is_run)
 
-    table, longest = each_run(tally, (jnp.full(length, zero), zero))
+    counts, longest = for_each_run(count, (jnp.full(length, zero), zero))
 
+    # The first rank for a length is the number of longer runs. It overwrites that length's count.
     def total(i: jax.Array, carry: Any) -> Any:
-        table, longer, count = carry
-        table = _put(table, longest - 1 - i, longer)
-        return table, longer + count, _get(table, longest - 2 - i)
+        ranks, longer, this_many = carry
+        ranks = write_row(ranks, longest - 1 - i, longer)
+        return ranks, longer + this_many, read_row(ranks, longest - 2 - i)
 
-    table, _, _ = lax.fori_loop(zero, longest, total, (table, zero, _get(table, longest - 1)))
+    ranks = lax.fori_loop(zero, longest, total, (counts, zero, read_row(counts, longest - 1)))[0]
 
-    def place(carry: Any, real: jax.Array, start: jax.Array, last: jax.Array) -> Any:
-        table = _add(carry[0], last, real)
-        rank = lax.select(real > 0, _get(table, last) - 1, zero + size)
-        return table, _put(carry[1], rank, start)
+    def place(carry: Any, is_run: jax.Array, start: jax.Array, last: jax.Array) -> Any:
+        ranks = _add(carry[0], last, is_run)
+        rank = lax.select(is_run > 0, read_row(ranks, last) - 1, zero + size)
+        return ranks, write_row(carry[1], rank, start)
 
-    sizes, source = each_run(place, (table, jnp.full(size + _CHUNK, zero)))
+    # In the end, each length's next rank counts the runs that reach it: a batch size.
+    sizes, source = for_each_run(place, (ranks, jnp.full(size + _CHUNK, zero)))
 
-    # The starts are the first batch. Each later one is a prefix of it, some rows further on. A
-    # chunk may overshoot, into rows that the next one overwrites.
-    def emit(carry: Any) -> Any:
+    # A chunk may overshoot its batch, into rows that the next one overwrites.
+    def copy_chunk(carry: Any) -> Any:
         source, starts, row, step, rank = carry
         source = lax.dynamic_update_slice(source, starts + step * lanes, [row])
-        left = _get(sizes, step) - rank
-        more = (left > _CHUNK).astype(_U)
+        left = read_row(sizes, step) - rank
+        more = (left > _CHUNK).astype(jnp.uint32)
         rank = (rank + _CHUNK) * more
         starts = lax.dynamic_slice(source, [rank], [_CHUNK])
-        return source, starts, row + lax.min(left, _U(_CHUNK)), step + 1 - more, rank
+        return source, starts, row + lax.min(left, jnp.uint32(_CHUNK)), step + 1 - more, rank
 
     start = (source, source[:_CHUNK], sizes[0], zero + 1, zero)
-    source, _, num_steps, _, _ = lax.while_loop(lambda carry: carry[3] < longest, emit, start)
+    source, _, num_steps, _, _ = lax.while_loop(lambda carry: carry[3] < longest, copy_chunk, start)
     return tuple(x.astype(jnp.int32) for x in (source[:size], sizes, num_steps))
 
 
 def _run_visitor(valid: jax.Array, goes_on: jax.Array) -> Callable[..., Any]:
-    """Returns a fold of `visit(carry, real, start, last_position)` over the runs, lane by lane.
+    """Returns a fold of `visit(carry, is_run, start, last_position)` over the runs, lane by lane.
 
-    It hops between the rows that don't go on, kept as bits. Some visits have `real` 0: no run.
+    The rows that don't go on are kept as bits, and it hops from one set bit to the next. A visit
+    to padding or to an empty word has `is_run` 0.
     """
     length, lanes = valid.shape
     bits = min(32, length)
     stops = jnp.pad(~goes_on, [(0, -length % bits), (0, 0)]).reshape(-1, bits, lanes)
-    words = (stops.astype(_U) << jnp.arange(bits, dtype=_U)[None, :, None]).sum(1, dtype=_U).ravel()
+    places = jnp.arange(bits, dtype=jnp.uint32)[None, :, None]
+    words = (stops.astype(jnp.uint32) << places).sum(1, dtype=jnp.uint32).ravel()
     valid, zero = valid.ravel(), jnp.zeros_like(words, shape=())
 
     def fold(visit: Callable[..., Any], carry: Any) -> Any:
         def hop(state: Any) -> Any:
             lane, index, word, start, carry = state
             found = word > 0
-            stop = index * bits + lax.population_count(~word & (word - 1))
-            real = (found & _get(valid, stop * lanes + lane)).astype(_U)
-            carry = visit(carry, real, start * lanes + lane, (stop - start) * real)
+            stop = index * bits + lax.population_count(~word & (word - 1))  # The lowest set bit.
+            is_run = (found & read_row(valid, stop * lanes + lane)).astype(jnp.uint32)
+            carry = visit(carry, is_run, start * lanes + lane, (stop - start) * is_run)
             start, word = lax.select(found, stop + 1, start), word & (word - 1)
-            within = (start < length).astype(_U)
-            lane, index = lane + 1 - within, (index + (word == 0).astype(_U)) * within
-            word = lax.select(word == 0, _get(words, index * lanes + lane), word)
-            return lane, index, word, start * within, carry
+            in_lane = (start < length).astype(jnp.uint32)
+            lane, index = lane + 1 - in_lane, (index + (word == 0).astype(jnp.uint32)) * in_lane
+            word = lax.select(word == 0, read_row(words, index * lanes + lane), word)
+            return lane, index, word, start * in_lane, carry
 
-        return lax.while_loop(
-            lambda state: state[0] < lanes, hop, (zero, zero, words[0], zero, carry)
-        )[-1]
+        start = (zero, zero, words[0], zero, carry)
+        return lax.while_loop(lambda state: state[0] < lanes, hop, start)[-1]
 
     return fold
 
 
-def _get(table: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False)
-
-
-def _put(table: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(table, value, index, 0)
-
-
 def _add(table: jax.Array, index: jax.Array, amount: jax.Array) -> jax.Array:
-    return _put(table, index, _get(table, index) + amount)
+    return write_row(table, index, read_row(table, index) + amount)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jaxagents._core.checks import check_leading, same_structure
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.moving import put_rows, store_is_first, take_rows
 from jaxagents._core.pytrees import STATIC, pytree
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import PyTree, Tree
 
-FEATURES = ("batch_sizes", "observation_features", "actions", "rewards", "returns")
+Feature = Literal["batch_sizes", "observation_features", "actions", "rewards", "returns"]
+FEATURES = get_args(Feature)
 
 
 class FeatureUnavailableError(ValueError, AttributeError):
@@ -73,33 +74,33 @@ class PackedHistoryFeatures:
     @property
     def observation_features(self) -> jax.Array:
         """`[N, F]` floats; see `specs.spec_features`."""
-        return self._values[self._held("observation_features")]
+        return self._values[self._require_feature("observation_features")]
 
     @property
     def actions(self) -> PyTree:
         """The action pytree, `[N, ...]`, with its dtypes."""
-        return self._values[self._held("actions")]
+        return self._values[self._require_feature("actions")]
 
     @property
     def rewards(self) -> jax.Array:
         """`[N]` float32."""
-        return self._values[self._held("rewards")]
+        return self._values[self._require_feature("rewards")]
 
     @property
     def returns(self) -> jax.Array:
         """`[N]` float32: discounted reward-to-go."""
-        return self._values[self._held("returns")]
+        return self._values[self._require_feature("returns")]
 
     @property
     def batch_sizes_tensor(self) -> jax.Array:
         """`[T]` integers: how many episodes reach each step, with trailing zeros."""
-        self._held("batch_sizes")
+        self._require_feature("batch_sizes")
         return self._batch_sizes
 
     @property
     def batch_sizes(self) -> list[int]:
         """How many episodes reach each step. Host only."""
-        self._held("batch_sizes")
+        self._require_feature("batch_sizes")
         return self._host_sizes("batch_sizes", "Use batch_sizes_tensor.").tolist()
 
     @property
@@ -129,14 +130,14 @@ class PackedHistoryFeatures:
         require_concrete(self._source, "device", "Compiled code runs where its inputs are.")
         return jnp.asarray(self._source).device
 
-    def pack(self, tree: PyTree) -> PyTree:
+    def pack(self, tree: Tree) -> Tree:
         """Moves a pytree that leads with the steps' `[T]` or `[T, B]` into the packed `[N]`."""
         self._require_one("pack")
         tree = store_is_first(as_arrays(tree, "tree"))
         check_leading(tree, "tree", self._shape, "the packed steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
-    def unpack(self, tree: PyTree) -> PyTree:
+    def unpack(self, tree: Tree) -> Tree:
         """The reverse of `pack`. Invalid rows come back zero."""
         self._require_one("unpack")
         tree = store_is_first(as_arrays(tree, "tree"))
@@ -168,7 +169,7 @@ class PackedHistoryFeatures:
             parts = [counts, f"discount_factor={np.asarray(self.discount_factor)!s}", *parts]
         return f"PackedHistoryFeatures({', '.join(parts)})"
 
-    def _held(self, name: str) -> str:
+    def _require_feature(self, name: str) -> str:
         if name not in self.features:
             fix = f"Add {name!r} to pack_history(features=...)."
             raise FeatureUnavailableError(mistake(name, "a packed feature", self.features, fix))

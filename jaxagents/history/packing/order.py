@@ -5,6 +5,7 @@ Step `p` of the run ranked `r` lands in row `sum(batch_sizes[:p]) + r`.
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,6 +24,7 @@ class Order(NamedTuple):
 
 def packed_order(valid: Array, goes_on: Array, method: Method) -> Order:
     """Orders the runs of `[T]` or `[T, B]` rows; ties go by lane, then by start."""
+    chex.assert_equal_shape([valid, goes_on])
     if valid.size == 0:
         return Order(jnp.zeros(0, jnp.int32), jnp.zeros(len(valid), jnp.int32), jnp.int32(0))
     flags = (x.reshape(len(x), -1) for x in (valid, goes_on))
@@ -40,7 +42,7 @@ def _by_sorting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
     key = (length - lengths).astype(jnp.uint16 if length < 2**16 else jnp.uint32)
     starts = lax.sort((key, starts), num_keys=1, is_stable=True)[1]
 
-    # Rows that end no run fall out of range, rather than contend for one counter.
+    # Rows that end no run are dropped. Sent to one bin, they would queue for its counter.
     bins = jnp.where(lengths > 0, lengths - 1, length)
     batch_sizes = lax.cumsum(
         jnp.zeros(length, jnp.int32).at[bins].add(1, mode="drop"), reverse=True

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +13,25 @@ from jaxagents._core.errors import mistake, require_concrete
 from jaxagents._core.masking import mask
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import Method, check_method
-from jaxagents._core.types import Array, PyTree
+from jaxagents._core.types import Array, ArrayLike, PyTree
 from jaxagents.history.fields import continues
-from jaxagents.history.packing.features import FEATURES, PackedHistoryFeatures
+from jaxagents.history.packing.features import FEATURES, Feature, PackedHistoryFeatures
 from jaxagents.history.packing.order import packed_order
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs import spec_features
 from jaxagents.specs.features import plain_features
-from jaxagents.targets.recurrence import Link, solve
+from jaxagents.targets.links import Link
+from jaxagents.targets.recurrence import solve
 
 
 def pack_history(
     steps: Steps,
-    discount_factor: Any,
+    discount_factor: ArrayLike,
     *,
     observation_spec: PyTree = None,
-    next_values: Any = None,
-    features: Iterable[str] | None = None,
-    device: Any = None,
+    next_values: ArrayLike | None = None,
+    features: Feature | Iterable[Feature] | None = None,
+    device: jax.Device | jax.sharding.Sharding | None = None,
     method: Method = "auto",
 ) -> PackedHistoryFeatures:
     """Packs each run of `[T]` or `[T, B]` steps as an episode, in `PackedSequence` order.
@@ -60,11 +60,8 @@ def pack_history(
     check_method(method)
     steps = as_arrays(steps, "steps") if isinstance(steps, Steps) else checked_steps(steps)
     discount = as_fraction(discount_factor, "discount_factor")
-    inputs = (
-        steps,
-        discount,
-        None if next_values is None else as_real(next_values, "next_values"),
-    )
+    future = None if next_values is None else as_real(next_values, "next_values")
+    inputs = (steps, discount, future)
     if device is not None:
         require_concrete(inputs, "device=", "Leave it out, and place the jitted call's inputs.")
         inputs = jax.device_put(inputs, device)
@@ -121,7 +118,7 @@ def _pack(
 def _returns(
     steps: Steps, goes_on: Array, discount: jax.Array, next_values: jax.Array | None, method: Method
 ) -> jax.Array:
-    """Right in the valid rows, which no invalid row feeds."""
+    """Invalid rows may hold anything here: no valid row reads them, and packing drops them."""
     dtype = sum_dtype(steps.reward)
     term, discount = steps.reward.astype(dtype), discount.astype(dtype)
     if next_values is not None:

@@ -12,11 +12,11 @@ from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.masking import mask
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import as_columns
 
 
-def masked_mean(x: PyTree, valid: Any, *, axis_name: Hashable = None) -> PyTree:
+def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> PyTree:
     """The mean of each leaf over the axes of `valid`, which lead it; zero if no row is valid.
 
     >>> float(masked_mean(jnp.array([1.0, 2.0, jnp.nan]), [True, True, False]))
@@ -27,7 +27,7 @@ def masked_mean(x: PyTree, valid: Any, *, axis_name: Hashable = None) -> PyTree:
 
 
 def standardize(
-    x: PyTree, valid: Any, *, epsilon: float = 1e-8, axis_name: Hashable = None
+    x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
 ) -> PyTree:
     """`(x - mean) / sqrt(variance + epsilon)` over the valid rows; the others give zero."""
     x, valid = _rows(x, valid)
@@ -49,18 +49,24 @@ def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:
     return spoil(not_flags(valid), x), flags
 
 
-def total_over(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:
+def count_of(valid: Any, axis_name: Hashable) -> jax.Array:
+    return _total(jnp.asarray(valid, np.int32), valid.ndim, axis_name)
+
+
+def _total(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:
     total = x.sum(tuple(range(rank)))
     return total if axis_name is None else jax.lax.psum(total, axis_name)
 
 
 def _mean(x: PyTree, valid: Any, axis_name: Hashable) -> PyTree:
-    count = jnp.maximum(total_over(jnp.asarray(valid, np.int32), valid.ndim, axis_name), 1)
-    totals = jax.tree.map(lambda leaf: total_over(leaf, valid.ndim, axis_name), mask(valid, x))
+    count = jnp.maximum(count_of(valid, axis_name), 1)
+    totals = jax.tree.map(lambda leaf: _total(leaf, valid.ndim, axis_name), mask(valid, x))
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
 def batch_moments(x: PyTree, valid: Any, axis_name: Hashable) -> tuple[PyTree, PyTree, PyTree]:
+    """The mean of the valid rows, the rows less that mean, and their variance."""
+
     def centre(rows: PyTree) -> tuple[PyTree, PyTree]:
         mean = _mean(rows, valid, axis_name)
         return mean, mask(

@@ -8,15 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxagents._core.arrays import as_array, sum_dtype
 from jaxagents._core.checks import check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.types import PyTree
-from jaxagents.history.statistics.masked import as_floats, batch_moments, over_deviation, total_over
+from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents.history.statistics.masked import as_floats, batch_moments, count_of, over_deviation
 from jaxagents.history.statistics.rounding import add_unbiased, seed_from
 
 
@@ -51,16 +50,16 @@ class RunningMoments:
         count = jnp.zeros((), sum_dtype(*jax.tree.leaves(mean)))
         return cls(count, mean, jax.tree.map(jnp.ones_like, mean))
 
-    def update(self, x: PyTree, valid: Any = None, *, axis_name: Hashable = None) -> RunningMoments:
+    def update(
+        self, x: PyTree, valid: ArrayLike | None = None, *, axis_name: Hashable = None
+    ) -> RunningMoments:
         """Adds the rows of `x`, which has any batch axes; `valid` has those axes alone."""
         old = self._as_floats()
         x, batch = old._checked(x)
-        given, valid = valid, jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
-        check_shape(valid, "valid", batch, "the batch axes of x")
-        mean, _, variance = batch_moments(spoil(not_flags(given), x), valid, axis_name)
-        added = total_over(jnp.asarray(valid, np.int32), valid.ndim, axis_name).astype(
-            old.count.dtype
-        )
+        flags = jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
+        check_shape(flags, "valid", batch, "the batch axes of x")
+        mean, _, variance = batch_moments(spoil(not_flags(valid), x), flags, axis_name)
+        added = count_of(flags, axis_name).astype(old.count.dtype)
         total = jnp.where(old.count + added > 0, old.count + added, 1)
         seed = seed_from((old.count, mean, variance))
 

@@ -1,0 +1,62 @@
+"""What a user's type checker must keep, accept and catch. It is checked, never run.
+
+mypy reports an ignore that is not needed, so each one asserts an error.
+"""
+
+from typing import NamedTuple, assert_type
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxagents as ja
+
+
+class Agent(NamedTuple):
+    weights: jax.Array
+
+
+def act(agent: Agent, timestep: ja.envs.TimeStep, key: jax.Array) -> tuple[Agent, jax.Array, None]:
+    return agent, timestep.replace(info=None).observation, None
+
+
+def reset(key: jax.Array, params: None) -> tuple[float, float]:
+    return 0.0, 0.0
+
+
+def step(
+    key: jax.Array, x: float, action: jax.Array, params: None
+) -> tuple[float, float, float, bool, bool, None]:
+    return x, x, 1.0, False, False, None
+
+
+def keeps(key: jax.Array, agent: Agent, spec: ja.specs.Spec) -> None:
+    policy: ja.envs.Policy[Agent] = act
+    collector = ja.envs.Collector(reset, step, 2, action_spec=spec)
+    state, later, steps = collector.collect(collector.init(key), policy, agent, 4)
+    assert_type(later, Agent)
+    assert_type(state.replace(env_params=1.0), ja.envs.CollectorState)
+    assert_type(ja.minibatches(key, agent, 2), Agent)
+    assert_type(ja.get_next(ja.dataset_iterator(ja.ArrayDataset(agent, 2)))[1], Agent)
+    assert_type(ja.get_next(ja.dataset_iterator([agent]))[1], Agent)
+    assert_type(ja.to_lanes(steps, length=4).replace(extras=None), ja.Lanes)
+    assert_type(ja.EpisodeTracker.init(2).update(steps)[1], ja.history.Episodes)
+    assert_type(ja.ReplayBuffer(8, 2).init(steps), ja.data.ReplayState)
+    assert_type(ja.RunningMoments.init(0.0).replace(count=3), ja.RunningMoments)
+
+
+def accepts(steps: ja.Steps) -> None:
+    ja.Steps([0, 1], None, [[1.0], [2]], np.zeros((2, 1), bool))
+    ja.discounted_returns([1, 1], discount=0.5, terminated=jnp.zeros(2), truncated=None)
+    ja.pack_history(steps, np.float32(0.9), features=["returns", "actions"])
+
+
+def catches(steps: ja.Steps, spec: ja.specs.Spec) -> None:
+    ja.envs.Collector(step, step, 2, action_spec=spec)  # type: ignore[arg-type]
+    ja.envs.Collector(reset, reset, 2, action_spec=spec)  # type: ignore[arg-type]
+    steps.replace(rewards=steps.reward)  # type: ignore[call-arg]
+    ja.pack_history(steps, 0.9, features=["return"])  # type: ignore[list-item]
+    ja.pack_history(steps, 0.9, method="fast")  # type: ignore[arg-type]
+    ja.discounted_returns(steps, discount=1, terminated=[0], truncated=None)  # type: ignore[arg-type]
+    ja.discounted_returns([1], discount=1, terminated=None, truncated=None)  # type: ignore[arg-type]
+    ja.masked_mean(steps.reward, None)  # type: ignore[arg-type]
