@@ -24,6 +24,7 @@ MOVED = {
     "specs.messages": "specs.files.messages",
     "specs.pbtxt": "specs.files.pbtxt",
     "specs.protos": "specs.files.protos",
+    "specs.registration": "specs.tree_key",
     "utils.guard": "compiling.guard",
     "utils.jitted": "compiling.jitted",
     "utils.lifting": "compiling.lifting",

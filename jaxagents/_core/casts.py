@@ -8,7 +8,9 @@ import numpy as np
 from jaxagents._core.errors import mistake
 
 
-def cast(array: np.ndarray, dtype: Any, name: str, fix: str, rounds: bool = True) -> np.ndarray:
+def cast(
+    array: np.ndarray, dtype: Any, name: str, fix: str, rounds: bool = True, expected: str = ""
+) -> np.ndarray:
     """Casts on the host, refusing a value that changes. With `rounds`, floats may lose digits."""
     if array.dtype == dtype:
         return array
@@ -20,6 +22,10 @@ def cast(array: np.ndarray, dtype: Any, name: str, fix: str, rounds: bool = True
             # Both ways: a sign can wrap there and back, and a comparison can round.
             lost = (result != array) | (result.astype(array.dtype) != array)
             lost &= (result == result) | (array == array)  # A NaN that stays one is kept.
+            if array.dtype.kind == "f" and result.dtype.kind in "iu":
+                # Some CPUs cast 2.0**63 to the largest int64, which rounds back to 2.0**63.
+                lost |= array >= float(np.iinfo(result.dtype).max + 1)
     if lost.any():
-        raise ValueError(mistake(name, f"values that fit {result.dtype}", array[lost][0], fix))
+        expected = expected or f"values that fit {result.dtype}"
+        raise ValueError(mistake(name, expected, array[lost][0], fix))
     return result

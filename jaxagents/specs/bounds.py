@@ -1,12 +1,12 @@
 """Exact arithmetic on bounds. It runs on the host, where 64 bits are always available."""
 
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxagents._core.casts import cast
 from jaxagents._core.errors import is_traced, mistake
 
 
@@ -46,28 +46,24 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
         numeric = is_whole(given.dtype) or is_float(given.dtype)
     if not numeric:
         raise TypeError(mistake(name, "real numbers", repr(value)))
-    if given.size == 0:
-        return given.astype(dtype)
     low, high = dtype_range(dtype)
-    wrong: list[Any] = []
-    with np.errstate(over="ignore", invalid="ignore"):
-        if is_whole(dtype):
-            if isinstance(value, list | tuple) and given.dtype == np.float64:
-                given = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
-            wrong = given[given % 1 != 0].tolist()
-            wrong = wrong or [x for x in (given.min(), given.max()) if not low <= int(x) <= high]
-            expected = f"whole numbers from {low} to {high}"
-        else:
-            if given.dtype == object:  # Python ints, which can exceed even float64.
-                wrong = [x for x in given.flat if sys.float_info.max < abs(x) < np.inf]
-                given = np.zeros(()) if wrong else given.astype(np.float64)
-            cast = given.astype(dtype)
-            wrong += given[np.isnan(cast) | (np.isinf(cast) & np.isfinite(given))].tolist()
-            expected = f"numbers from {low:g} to {high:g}"
-    if wrong:
-        fix = "Correct the value, or choose a dtype that holds it."
-        raise ValueError(mistake(name, f"{expected}, as {dtype} holds", wrong[0], fix))
-    return given.astype(dtype)
+    whole = is_whole(dtype)
+    span = f"whole numbers from {low} to {high}" if whole else f"numbers from {low:g} to {high:g}"
+    expected = f"{span}, as {dtype} holds"
+    fix = "Correct the value, or choose a dtype that holds it."
+    if whole and isinstance(value, list | tuple) and given.dtype == np.float64:
+        given = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
+    if np.any(given != given):
+        raise ValueError(mistake(name, expected, np.nan, fix))
+    try:
+        if given.dtype == object and not whole:
+            given = given.astype(np.float64)
+        result = cast(given, dtype, name, fix, expected=expected)
+    except OverflowError:  # NumPy's way to refuse a Python number that doesn't fit.
+        raise ValueError(mistake(name, expected, show(given), fix)) from None
+    if np.any(result != result):  # Some 8-bit floats turn an infinity into a NaN.
+        raise ValueError(mistake(name, expected, show(given), fix))
+    return result
 
 
 def any_above(low: np.ndarray, high: np.ndarray) -> bool:

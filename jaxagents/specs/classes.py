@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.errors import mistake
+from jaxagents._core.pytrees import pytree
 from jaxagents.specs import bounds
 from jaxagents.specs.conformance import conforms_exactly
-from jaxagents.specs.registration import register
 from jaxagents.specs.shapes import Shape, as_shape, shapes_agree
+from jaxagents.specs.tree_key import _TreeKey
 
 
 def _as_dtype(dtype: Any) -> np.dtype:
@@ -32,10 +33,11 @@ class Spec:
     """What the two families share."""
 
     _on_device: ClassVar[bool]
+    _child_names = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        register(cls)
+        pytree(cls)
 
     def __init__(self, shape: Any, dtype: Any, name: str | None = None) -> None:
         if not isinstance(name, str | None):
@@ -72,6 +74,13 @@ class Spec:
         return type(self)(
             _either(shape, self.shape), _either(dtype, self.dtype), _either(name, self.name)
         )
+
+    def _flatten(self) -> tuple[tuple[()], _TreeKey]:
+        return (), _TreeKey(self)
+
+    @classmethod
+    def _unflatten(cls, key: _TreeKey, children: tuple[()]) -> Self:
+        return key.spec
 
     def _compared(self) -> tuple[Any, ...]:
         name = self.name if self._on_device else None

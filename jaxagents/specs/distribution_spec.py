@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import mistake
-from jaxagents._core.pytrees import pytree, serializable
+from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
 from jaxagents.specs.nests import map_beside
 
@@ -20,7 +20,10 @@ __all__ = [
     "nested_distributions_from_specs",
 ]
 
+_TRACEABLE = jax.Array | np.ndarray | np.floating | float
 
+
+@pytree
 class DistributionSpec:
     """A builder of distributions, the spec of its inputs, and the spec of its samples.
 
@@ -37,7 +40,7 @@ class DistributionSpec:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _register(cls)
+        pytree(cls)
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class DistributionSpec:
         self._input_params_spec = input_params_spec
         self._sample_spec = sample_spec
         self._parameters = distribution_parameters
-        # Settled once, since transformations put arbitrary objects in place of the leaves.
+        # The leaves are chosen once, here: JAX may later put objects of any type in their place.
         self._traced = tuple(
             name
             for name, value in sorted(distribution_parameters.items())
@@ -87,35 +90,28 @@ class DistributionSpec:
             f"input_params_spec={self.input_params_spec}, sample_spec={self.sample_spec})"
         )
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+    @property
+    def _child_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self._traced if name in self._parameters)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
         static = dict(self._parameters)
-        traced = {name: static.pop(name) for name in self._traced if name in static}
+        children = [static.pop(name) for name in self._child_names]
         fields = vars(self) | {"_parameters": static}
         del fields["_builder"], fields["_traced"]
         leaves, structure = jax.tree.flatten(fields)
-        typed = tuple((type(leaf), leaf) for leaf in leaves)  # Or 1 and True would be one key.
-        pairs = [(jax.tree_util.DictKey(name), value) for name, value in traced.items()]
-        return pairs, (self.builder, tuple(traced), structure, typed)
+        # With its type beside each leaf, the jit cache can tell 1 from True.
+        typed = tuple((type(leaf), leaf) for leaf in leaves)
+        return children, (self.builder, self._child_names, structure, typed)
 
     @classmethod
-    def _unflatten(cls, key: Any, values: Any) -> Self:
-        builder, names, structure, typed = key
+    def _unflatten(cls, static: Any, children: Any) -> Self:
+        builder, names, structure, typed = static
         spec = object.__new__(cls)
         vars(spec).update(structure.unflatten([leaf for _, leaf in typed]))
         spec._builder, spec._traced = builder, names
-        spec._parameters.update(zip(names, values, strict=True))
+        spec._parameters.update(zip(names, children, strict=True))
         return spec
-
-
-_TRACEABLE = jax.Array | np.ndarray | np.floating | float
-
-
-def _register(cls: type[DistributionSpec]) -> None:
-    jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
-    serializable(cls)
-
-
-_register(DistributionSpec)
 
 
 @pytree

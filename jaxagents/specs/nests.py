@@ -23,6 +23,8 @@ def is_spec(value: Any) -> bool:
 def not_a_spec(path: str, value: Any) -> str:
     """Words the error for a leaf that should have been a spec."""
     fix = "Build one, or convert with specs.from_gymnasium, from_gymnax or from_dm_env."
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        fix += " To copy another library's spec, use specs.BoundedTensorSpec.from_spec."
     return mistake(path, "an ArraySpec or a TensorSpec", type(value).__name__, fix)
 
 

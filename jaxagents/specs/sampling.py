@@ -11,6 +11,7 @@ import numpy as np
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
 from jaxagents._core.flags import as_flags, not_flags
+from jaxagents._core.keys import as_key
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
@@ -138,7 +139,7 @@ def _keys(seed: Any, specs: PyTree) -> Any:
         raise TypeError(mistake("seed", "a key or an int", type(seed).__name__, fix))
     if isinstance(seed, int) or (seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer)):
         seed = jax.random.key(seed)
-    return iter(jax.random.split(seed, len(named_specs(specs))))
+    return iter(jax.random.split(as_key(seed, "seed"), len(named_specs(specs))))
 
 
 def _as_limit(limit: Any, name: str, default: float) -> Any:

@@ -12,6 +12,7 @@ from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
+from jaxagents.specs.distribution_spec import DistributionSpec
 from jaxagents.specs.files.messages import DTYPES, protobuf, structured_value_class
 from jaxagents.specs.files.named_tuples import named_tuple
 from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
@@ -87,7 +88,7 @@ def _write(node: Any, message: Any, path: str, depth: int) -> None:
     else:
         message.named_tuple_value.name = type(node).__name__
         for key, child in one_level(node)[0]:
-            if not isinstance(key, jax.tree_util.GetAttrKey):
+            if not isinstance(key, jax.tree_util.GetAttrKey) or isinstance(node, DistributionSpec):
                 expected = "a dict, a list, a tuple or a class with named fields"
                 raise TypeError(mistake(path, expected, type(node).__name__))
             pair = message.named_tuple_value.values.add(key=key.name)

@@ -1,11 +1,9 @@
-"""Making a spec class a pytree node without children, for JAX and for Flax."""
+"""How JAX compares the specs in two tree structures."""
 
 from typing import Any
 
 import jax
 import numpy as np
-
-from jaxagents._core.pytrees import serializable
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -27,7 +25,7 @@ class _TreeKey:
     """Stands for a spec in a tree structure.
 
     A spec's own `==` can overlook its name and how its bounds are spelled. The jit cache must
-    not, or it would hand back one spec for another.
+    not, or it would hand back one spec for another. Pickled tree structures name this class.
     """
 
     __slots__ = ("spec",)
@@ -45,11 +43,3 @@ class _TreeKey:
 
     def __repr__(self) -> str:
         return repr(self.spec)
-
-
-def register(cls: type) -> None:
-    """Registers `cls`. Like any static field, a spec is restored from the target, not the file."""
-    jax.tree_util.register_pytree_node(
-        cls, lambda spec: ((), _TreeKey(spec)), lambda key, _: key.spec
-    )
-    serializable(cls)
