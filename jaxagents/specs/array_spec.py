@@ -1,26 +1,18 @@
 """TF-Agents' `array_spec`: the host side, with NumPy arrays and NumPy generators."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.errors import mistake
-from jaxagents._core.types import PyTree
-from jaxagents.specs import bounds
-from jaxagents.specs.classes import ArraySpec, BoundedArraySpec
+from jaxagents._core.types import PyTree, Tree
+from jaxagents.specs import bounds, nests
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, Spec
 from jaxagents.specs.conformance import conforms_exactly
-from jaxagents.specs.nests import (
-    beside,
-    check_bounded,
-    is_bounded,
-    is_continuous,
-    is_discrete,
-    map_beside,
-    map_named,
-)
-from jaxagents.specs.shapes import array_shape, as_outer_dims
-from jaxagents.specs.transforms import prepend_dims
+from jaxagents.specs.nests import is_bounded, is_continuous, is_discrete
+from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims
 
 __all__ = [
     "ArraySpec",
@@ -38,13 +30,13 @@ __all__ = [
 Generator = np.random.RandomState | np.random.Generator
 
 
-def sample_bounded_spec(spec: Any, rng: Generator) -> np.ndarray:
+def sample_bounded_spec(spec: Spec, rng: Generator) -> np.ndarray:
     """One uniform NumPy draw from a bounded spec, both ends included."""
-    check_bounded(spec)
+    nests.check_bounded(spec)
     return sample_spec_nest(spec, rng)
 
 
-def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: Any = ()) -> PyTree:
+def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: OuterDims = ()) -> PyTree:
     """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
 
     >>> spec = BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
@@ -56,7 +48,7 @@ def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: Any = ()) ->
         raise TypeError(mistake("rng", "a NumPy Generator or RandomState", type(rng).__name__, fix))
     outer = as_outer_dims(outer_dims)
 
-    def draw(path: str, spec: Any) -> np.ndarray:
+    def draw(path: str, spec: Spec) -> np.ndarray:
         shape = array_shape(spec, outer, path)
         if jnp.issubdtype(spec.dtype, jnp.complexfloating):
             part = ArraySpec(spec.shape, jnp.finfo(spec.dtype).dtype)
@@ -65,7 +57,7 @@ def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: Any = ()) ->
         sample = _integers if bounds.is_whole(spec.dtype) else _floats
         return np.asarray(sample(rng, low, high, shape)).astype(spec.dtype)
 
-    return map_named(draw, structure)
+    return nests.map_named(draw, structure)
 
 
 def _integers(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> Any:
@@ -89,15 +81,10 @@ def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:
 
     A leaf of `spec` that is no spec gives False.
     """
-    verdicts = []
-    map_beside(
-        lambda path, leaf, array: verdicts.append(conforms_exactly(leaf, array, path)),
-        spec,
-        arrays,
-        "arrays",
-        report=lambda _: verdicts.append(False),
-    )
-    return all(verdicts)
+    faults: list[Exception] = []
+    leaves = nests.beside(spec, arrays, "arrays", report=faults.append)
+    verdicts = [conforms_exactly(leaf, array, path) for path, leaf, array in leaves]
+    return not faults and all(verdicts)
 
 
 def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
@@ -105,7 +92,7 @@ def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
 
     A container of the wrong type, or a leaf of `spec` that is no spec, is a `TypeError`.
     """
-    for path, leaf, array in beside(spec, arrays, "arrays"):
+    for path, leaf, array in nests.beside(spec, arrays, "arrays"):
         if not conforms_exactly(leaf, array, path):
             found = f"a {type(array).__name__}"
             if hasattr(array, "dtype"):
@@ -114,6 +101,10 @@ def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
             raise ValueError(mistake(path, leaf, found, fix))
 
 
-def add_outer_dims_nest(structure: PyTree, outer_dims: Any) -> PyTree:
+def add_outer_dims_nest(structure: Tree, outer_dims: Sequence[int | None]) -> Tree:
     """Puts a list or tuple of dimensions before each shape, keeping family, name and bounds."""
-    return prepend_dims(structure, outer_dims)
+    if not isinstance(outer_dims, list | tuple):
+        fix = "Write one dimension as (n,)."
+        raise ValueError(mistake("outer_dims", "a list or a tuple", repr(outer_dims), fix))
+    outer = as_outer_dims(outer_dims)
+    return nests.map_named(lambda _, spec: spec.replace(shape=outer + spec.shape), structure)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxagents._core.errors import mistake, static_int
-from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
-from jaxagents.specs.nests import is_spec
+from jaxagents._core.types import Tree
+from jaxagents.specs.classes import BoundedTensorSpec, Spec, TensorSpec
 
 __all__ = [
     "CONSTRAINTS_SPEC_KEY",
@@ -56,39 +56,37 @@ def create_per_arm_observation_spec(
 
 
 def get_context_dims_from_spec(
-    context_spec: Any, accepts_per_arm_features: bool
+    context_spec: Spec | Mapping[str, Spec], accepts_per_arm_features: bool
 ) -> tuple[Any, Any]:
     """`(global_dim, per_arm_dim)` of a per-arm spec, or `(first dimension, 0)` of a single one."""
     if not accepts_per_arm_features:
-        if not is_spec(context_spec):
+        if not isinstance(context_spec, Spec):
             fix = "For a dict of per-arm specs, pass accepts_per_arm_features=True."
             raise TypeError(mistake("context_spec", "one spec", type(context_spec).__name__, fix))
         return context_spec.shape[0] if context_spec.shape else 1, 0
     dims = []
     for key, axis in (GLOBAL_FEATURE_KEY, 0), (PER_ARM_FEATURE_KEY, 1):
-        _check_has(context_spec, key, "context_spec")
-        shape = context_spec[key].shape
+        shape = _entry(context_spec, key, "context_spec").shape
         if len(shape) <= axis:
             raise ValueError(mistake(f"context_spec[{key!r}]", f"{axis + 1} dimensions", shape))
         dims.append(shape[axis])
     return dims[0], dims[1]
 
 
-def drop_arm_observation(trajectory: Any) -> Any:
+def drop_arm_observation(trajectory: Tree) -> Tree:
     """A deep copy of `trajectory` (`Steps`, say) whose `observation` dict has no per-arm entry."""
-    _check_has(trajectory.observation, PER_ARM_FEATURE_KEY, "trajectory.observation")
-    trajectory = copy.deepcopy(trajectory)
-    del trajectory.observation[PER_ARM_FEATURE_KEY]
-    # A successor has the structure of an observation.
-    successor = getattr(trajectory, "next_observation", None)
-    if isinstance(successor, dict):
-        successor.pop(PER_ARM_FEATURE_KEY, None)
-    return trajectory
+    result: Any = copy.deepcopy(trajectory)
+    _entry(result.observation, PER_ARM_FEATURE_KEY, "trajectory.observation")
+    del result.observation[PER_ARM_FEATURE_KEY]
+    if isinstance(getattr(result, "next_observation", None), dict):
+        result.next_observation.pop(PER_ARM_FEATURE_KEY, None)
+    return result
 
 
-def _check_has(nest: Any, key: str, name: str) -> None:
+def _entry(nest: Any, key: str, name: str) -> Any:
     fix = "See create_per_arm_observation_spec."
     if not isinstance(nest, Mapping):
         raise TypeError(mistake(name, "a dict of features", type(nest).__name__, fix))
     if key not in nest:
         raise KeyError(mistake(name, f"the key {key!r}", list(nest), fix))
+    return nest[key]

@@ -10,11 +10,6 @@ from jaxagents._core.casts import cast
 from jaxagents._core.errors import is_traced, mistake
 
 
-def is_float(dtype: Any) -> bool:
-    """Whether `dtype` is a real floating type, bfloat16 and its kin included."""
-    return bool(jnp.issubdtype(dtype, jnp.floating))
-
-
 def is_whole(dtype: Any) -> bool:
     """Whether `dtype` holds integers or booleans."""
     return bool(jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_)
@@ -43,7 +38,7 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
     if given.dtype == object:
         numeric = all(isinstance(item, int | float) for item in given.flat)
     else:
-        numeric = is_whole(given.dtype) or is_float(given.dtype)
+        numeric = is_whole(given.dtype) or jnp.issubdtype(given.dtype, jnp.floating)
     if not numeric:
         raise TypeError(mistake(name, "real numbers", repr(value)))
     low, high = dtype_range(dtype)
@@ -78,7 +73,7 @@ def any_above(low: np.ndarray, high: np.ndarray) -> bool:
 
 
 def saturate(bound: np.ndarray, dtype: Any) -> np.ndarray:
-    """Casts between whole types or between floats, stopping at the ends. Infinities stay."""
+    """Casts integers to integers, or floats to floats, clipping finite values to `dtype`."""
     if bound.dtype == dtype:
         return bound
     low, high = dtype_range(dtype)
@@ -103,11 +98,11 @@ def spans(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A spec's bounds in `dtype`, its own or the canonical one. Unbounded: all of `dtype`."""
+    """A spec's bounds in `dtype`, its own or the canonical one. Without any, those of `dtype`."""
     if not hasattr(spec, "minimum"):
-        least, most = dtype_range(dtype) if is_whole(dtype) else (-np.inf, np.inf)
-        if is_float(dtype) and not np.isinf(np.array(np.inf).astype(dtype)):
-            least, most = dtype_range(dtype)  # Some 8-bit floats have no infinity.
+        # Integers and some 8-bit floats have no infinity.
+        has_inf = not is_whole(dtype) and np.isinf(np.array(np.inf).astype(dtype))
+        least, most = (-np.inf, np.inf) if has_inf else dtype_range(dtype)
         return np.array(least).astype(dtype), np.array(most).astype(dtype)
     if dtype != spec.dtype:
         least, most = dtype_range(dtype)
@@ -118,12 +113,12 @@ def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.nda
 
 
 def with_rank(bound: np.ndarray, rank: int) -> np.ndarray:
-    """`bound` with leading axes of size 1, since strict rank promotion adds none for a batch."""
+    """`bound` with leading axes of size 1 up to `rank`, as strict rank promotion requires."""
     return bound.reshape((1,) * (rank - bound.ndim) + bound.shape)
 
 
 def outside(values: Any, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
-    """Which `values` are below `low`, and which above `high`. Whole types may differ.
+    """Which `values` are below `low`, and which above `high`. Integer dtypes may differ.
 
     The result is NumPy for NumPy values. A NaN is neither below nor above.
     """

@@ -34,7 +34,7 @@ def validate(spec: PyTree, values: PyTree) -> None:
     for path, leaf, array in leaves:
         inside = np.asarray(within(leaf, array, path))
         if not inside.all():
-            faults.append(_outside(path, leaf, np.asarray(array), inside))
+            faults.append(_outside_message(path, leaf, np.asarray(array), inside))
     if faults:
         raise ValueError("\n  ".join(["The values don't fit the spec:", *faults]))
 
@@ -56,7 +56,7 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
     """The faults of structure, shape and dtype, and the leaves that have none."""
     named_specs(spec)
     faults: list[str] = []
-    sound = []
+    faultless = []
     batches: list[tuple[str, tuple[int, ...]]] = []
 
     def visit(path: str, leaf: Any, value: Any) -> None:
@@ -72,17 +72,17 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
         except ValueError as error:
             faults.append(str(error))
         dtype = expected_dtype(leaf, array)
-        if _has_no_dtype(value):
+        if not hasattr(value, "dtype") or getattr(value, "weak_type", False):  # Python numbers.
             fits = array.size == 0 or _kind(array.dtype) <= _kind(dtype)
         else:
             fits = array.dtype == dtype
         if not fits:
             faults.append(mistake(path, f"dtype {dtype}", array.dtype, "Cast it with `astype`."))
         if len(faults) == before:
-            sound.append((path, leaf, array))
+            faultless.append((path, leaf, array))
 
     map_beside(visit, spec, values, report=lambda error: faults.append(str(error)))
-    return faults, sound
+    return faults, faultless
 
 
 def _as_numbers(value: Any, spec: Any) -> Any:
@@ -99,16 +99,12 @@ def _as_numbers(value: Any, spec: Any) -> Any:
     return array if jnp.issubdtype(array.dtype, jnp.number) or array.dtype == np.bool_ else None
 
 
-def _has_no_dtype(value: Any) -> bool:
-    return not hasattr(value, "dtype") or getattr(value, "weak_type", False)
-
-
 def _kind(dtype: np.dtype) -> int:
-    """Each kind of number can stand for those after it: whole, real, complex."""
-    return 0 if bounds.is_whole(dtype) else 1 if bounds.is_float(dtype) else 2
+    """0 for whole numbers, 1 for real and 2 for complex. A lower kind fits a higher one."""
+    return 0 if bounds.is_whole(dtype) else 1 if jnp.issubdtype(dtype, jnp.floating) else 2
 
 
-def _outside(path: str, spec: Any, array: np.ndarray, inside: np.ndarray) -> str:
+def _outside_message(path: str, spec: Any, array: np.ndarray, inside: np.ndarray) -> str:
     index = np.unravel_index(np.argmin(inside), inside.shape)
     expected = f"a value that fits {spec.dtype}"
     if is_bounded(spec):

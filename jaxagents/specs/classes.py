@@ -1,17 +1,18 @@
 """The four spec classes: immutable, hashable pytree nodes without children."""
 
-from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import ArrayLike
 from jaxagents.specs import bounds
-from jaxagents.specs.conformance import conforms_exactly
-from jaxagents.specs.shapes import Shape, as_shape, shapes_agree
+from jaxagents.specs.conformance import conforms_exactly, expected_dtype
+from jaxagents.specs.shapes import Shape, Shaped, ShapeLike, as_shape, shapes_agree
 from jaxagents.specs.tree_key import _TreeKey
 
 
@@ -25,21 +26,21 @@ def _as_dtype(dtype: Any) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _either(given: Any, default: Any) -> Any:
+def _or_default(given: Any, default: Any) -> Any:
     return default if given is None else given
 
 
 class Spec:
-    """What the two families share."""
+    """The base class of all four specs, to annotate with. Build one of its subclasses."""
 
-    _on_device: ClassVar[bool]
+    _on_device: ClassVar[bool]  # True for tensor specs, False for array specs.
     _child_names = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         pytree(cls)
 
-    def __init__(self, shape: Any, dtype: Any, name: str | None = None) -> None:
+    def __init__(self, shape: ShapeLike | int, dtype: DTypeLike, name: str | None = None) -> None:
         if not isinstance(name, str | None):
             fix = "Bounds go to BoundedArraySpec or BoundedTensorSpec."
             raise TypeError(mistake("name", "a string or None", repr(name), fix))
@@ -65,15 +66,19 @@ class Spec:
         return self._name
 
     @classmethod
-    def from_spec(cls, spec: Any, name: str | None = None) -> Self:
+    def from_spec(cls, spec: Shaped, name: str | None = None) -> Self:
         """Copies the shape, dtype and name of any spec. A bounded class keeps its bounds too."""
-        return cls(spec.shape, spec.dtype, _either(name, getattr(spec, "name", None)))
+        return cls(spec.shape, spec.dtype, _or_default(name, getattr(spec, "name", None)))
 
-    def replace(self, shape: Any = None, dtype: Any = None, name: str | None = None) -> Self:
+    def replace(
+        self,
+        shape: ShapeLike | int | None = None,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
+    ) -> Self:
         """A changed copy. `None` keeps a field."""
-        return type(self)(
-            _either(shape, self.shape), _either(dtype, self.dtype), _either(name, self.name)
-        )
+        given, held = (shape, dtype, name), (self.shape, self.dtype, self.name)
+        return type(self)(*map(_or_default, given, held))
 
     def _flatten(self) -> tuple[tuple[()], _TreeKey]:
         return (), _TreeKey(self)
@@ -82,15 +87,15 @@ class Spec:
     def _unflatten(cls, key: _TreeKey, children: tuple[()]) -> Self:
         return key.spec
 
-    def _compared(self) -> tuple[Any, ...]:
+    def _equality_key(self) -> tuple[Any, ...]:
         name = self.name if self._on_device else None
         return self._on_device, isinstance(self, Bounded), self.shape, self.dtype, name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spec) and self._compared() == other._compared()
+        return isinstance(other, Spec) and self._equality_key() == other._equality_key()
 
     def __hash__(self) -> int:
-        return hash(self._compared())
+        return hash(self._equality_key())
 
     def __repr__(self) -> str:
         fields = f"shape={self.shape}, dtype={self.dtype.name}"
@@ -105,7 +110,12 @@ class Bounded(Spec):
     """What the two bounded classes share."""
 
     def __init__(
-        self, shape: Any, dtype: Any, minimum: Any, maximum: Any, name: str | None = None
+        self,
+        shape: ShapeLike | int,
+        dtype: DTypeLike,
+        minimum: ArrayLike,
+        maximum: ArrayLike,
+        name: str | None = None,
     ) -> None:
         Spec.__init__(self, shape, dtype, name)
         if jnp.issubdtype(self.dtype, jnp.complexfloating):
@@ -131,9 +141,9 @@ class Bounded(Spec):
         if bounds.is_whole(self.dtype):
             return bound
         wide = bounds.widen(bound)
-        empty = np.inf if name == "minimum" else -np.inf
-        if np.any(wide == empty):
-            raise ValueError(mistake(name, "a bound that some finite value meets", empty))
+        unreachable = np.inf if name == "minimum" else -np.inf
+        if np.any(wide == unreachable):
+            raise ValueError(mistake(name, "a bound that some finite value meets", unreachable))
         if self._on_device:
             return bound
         return np.asarray(np.clip(wide, *bounds.dtype_range(self.dtype))).astype(self.dtype)
@@ -159,27 +169,29 @@ class Bounded(Spec):
         spans = bounds.spans(self.minimum, self.maximum)
         dtype: Any = np.int64 if np.all(spans < 2**63 - 1) else object
         counts = np.asarray(spans.astype(dtype) + 1, dtype)
-        return np.broadcast_to(counts, [_either(dim, 1) for dim in self.shape])
+        return np.broadcast_to(counts, [_or_default(dim, 1) for dim in self.shape])
 
     @classmethod
-    def from_spec(cls, spec: Any, name: str | None = None) -> Self:
+    def from_spec(cls, spec: Shaped, name: str | None = None) -> Self:
         """Copies any spec. One without bounds gets the finite range of its dtype."""
         low, high = bounds.dtype_range(_as_dtype(spec.dtype))
         low, high = getattr(spec, "minimum", low), getattr(spec, "maximum", high)
-        return cls(spec.shape, spec.dtype, low, high, _either(name, getattr(spec, "name", None)))
+        return cls(
+            spec.shape, spec.dtype, low, high, _or_default(name, getattr(spec, "name", None))
+        )
 
     def replace(  # type: ignore[override]
         self,
-        shape: Any = None,
-        dtype: Any = None,
-        minimum: Any = None,
-        maximum: Any = None,
+        shape: ShapeLike | int | None = None,
+        dtype: DTypeLike | None = None,
+        minimum: ArrayLike | None = None,
+        maximum: ArrayLike | None = None,
         name: str | None = None,
     ) -> Self:
         """A changed copy, checked like a new spec. `None` keeps a field."""
         given = shape, dtype, minimum, maximum, name
         held = self.shape, self.dtype, self.minimum, self.maximum, self.name
-        return type(self)(*map(_either, given, held))
+        return type(self)(*map(_or_default, given, held))
 
     def __eq__(self, other: object) -> bool:
         if not (isinstance(other, Bounded) and super().__eq__(other)):
@@ -198,12 +210,12 @@ class ArraySpec(Spec):
 
     _on_device = False
 
-    def check_array(self, array: Any) -> bool:
+    def check_array(self, array: ArrayLike) -> bool:
         """Whether this is one array or number of exactly this shape and dtype, within bounds."""
         return conforms_exactly(self, array)
 
     @staticmethod
-    def from_array(array: Any, name: str | None = None) -> "ArraySpec":
+    def from_array(array: ArrayLike, name: str | None = None) -> "ArraySpec":
         """The unbounded spec of an array or a number."""
         if isinstance(array, int | float | complex):
             array = np.asarray(array)
@@ -222,14 +234,14 @@ class BoundedArraySpec(Bounded, ArraySpec):
 
     def __init__(
         self,
-        shape: Iterable[int | None],
-        dtype: Any,
-        minimum: Any = None,
-        maximum: Any = None,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        minimum: ArrayLike | None = None,
+        maximum: ArrayLike | None = None,
         name: str | None = None,
     ) -> None:
         low, high = bounds.dtype_range(_as_dtype(dtype))
-        super().__init__(shape, dtype, _either(minimum, low), _either(maximum, high), name)
+        super().__init__(shape, dtype, _or_default(minimum, low), _or_default(maximum, high), name)
 
 
 class TensorSpec(Spec):
@@ -241,20 +253,21 @@ class TensorSpec(Spec):
 
     _on_device = True
 
-    def __init__(self, shape: Any, dtype: Any = np.float32, name: str | None = None) -> None:
+    def __init__(
+        self, shape: ShapeLike | int, dtype: DTypeLike = np.float32, name: str | None = None
+    ) -> None:
         super().__init__(shape, dtype, name)
 
-    def is_compatible_with(self, spec_or_tensor: Any) -> bool:
+    def is_compatible_with(self, spec_or_tensor: Shaped) -> bool:
         """Whether the dtypes match and the shapes agree where known. Ignores names and bounds."""
         other = spec_or_tensor
         if not (hasattr(other, "shape") and hasattr(other, "dtype")):
             return False
-        on_device = isinstance(other, jax.Array | jax.ShapeDtypeStruct)
-        dtype = bounds.canonical(self.dtype) if on_device else self.dtype
+        dtype = expected_dtype(self, other)
         return bool(other.dtype == dtype) and shapes_agree(self.shape, other.shape)
 
     @classmethod
-    def from_tensor(cls, tensor: Any, name: str | None = None) -> "TensorSpec":
+    def from_tensor(cls, tensor: Shaped, name: str | None = None) -> "TensorSpec":
         """The unbounded spec of an array or a `jax.ShapeDtypeStruct`."""
         if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
             fix = "Stack it with jnp.asarray, or map over the nest."

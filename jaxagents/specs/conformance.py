@@ -12,30 +12,30 @@ from jaxagents.specs import bounds
 
 def expected_dtype(spec: Any, array: Any) -> np.dtype:
     """The spec's dtype for a host array, and its canonical form for a JAX array."""
-    return bounds.canonical(spec.dtype) if isinstance(array, jax.Array) else spec.dtype
+    on_device = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
+    return bounds.canonical(spec.dtype) if on_device else spec.dtype
 
 
 def within(spec: Any, array: Any, name: str) -> Any:
-    """Which elements are values of `spec`, whatever their dtype. NumPy unless they are traced."""
+    """Which elements fit the spec's dtype and bounds. The result is NumPy unless it is traced."""
     dtype = expected_dtype(spec, array)
     xp: Any = jnp if is_traced(array) else np
     array = xp.asarray(array)
     with np.errstate(over="ignore", invalid="ignore"):
         if not bounds.is_whole(dtype):
             cast = array.astype(dtype)
-            kept = xp.isfinite(cast) | ~xp.isfinite(array)
+            fits = xp.isfinite(cast) | ~xp.isfinite(array)
             if not hasattr(spec, "minimum"):
-                return kept
-            low, high = (
-                bounds.with_rank(x, cast.ndim) for x in bounds.bounds_of(spec, dtype, name)
-            )
-            return kept & (cast >= low) & (cast <= high)
-        kept = True
+                return fits
+            ends = bounds.bounds_of(spec, dtype, name)
+            low, high = (bounds.with_rank(end, cast.ndim) for end in ends)
+            return fits & (cast >= low) & (cast <= high)
+        fits = True
         if not bounds.is_whole(array.dtype):
             cast = array.astype(dtype)
-            array, kept = cast, cast.astype(array.dtype) == array
+            array, fits = cast, cast.astype(array.dtype) == array
     below, above = bounds.outside(array, *bounds.bounds_of(spec, dtype, name))
-    return kept & ~below & ~above
+    return fits & ~below & ~above
 
 
 def conforms_exactly(spec: Any, array: Any, name: str = "array") -> bool:

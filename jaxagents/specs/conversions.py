@@ -4,7 +4,7 @@ Every `from_` function gives tensor specs, the family that keeps an infinite bou
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,8 +18,12 @@ from jaxagents.specs.nests import is_bounded, is_discrete, is_spec, map_named
 from jaxagents.specs.shapes import array_shape
 from jaxagents.specs.transforms import at_path
 
+if TYPE_CHECKING:
+    import gymnasium
+    from gymnax.environments.spaces import Space as GymnaxSpace
 
-def from_gymnasium(space: Any) -> PyTree:
+
+def from_gymnasium(space: "gymnasium.Space[Any]") -> PyTree:
     """The specs of a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."""
     spaces = import_optional("gymnasium.spaces", "specs.from_gymnasium")
 
@@ -32,7 +36,9 @@ def from_gymnasium(space: Any) -> PyTree:
             return _bounded(leaf.shape, leaf.dtype, leaf.start, last)
         if isinstance(leaf, spaces.MultiBinary):
             return _bounded(leaf.shape, leaf.dtype, 0, 1)
-        raise _refusal("a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple", leaf)
+        raise _cannot_convert(
+            "a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple", leaf
+        )
 
     return _from_spaces(space, spaces, convert, "space")
 
@@ -46,14 +52,14 @@ def to_gymnasium(spec: PyTree) -> Any:
     spaces = import_optional("gymnasium.spaces", "specs.to_gymnasium")
 
     def convert(leaf: Any) -> Any:
-        shape, dtype, low, high = _box(leaf)
+        shape, dtype, low, high = _as_box(leaf)
         if dtype.kind not in "biuf":
-            raise _refusal("a real dtype that NumPy has", dtype)
-        if _is_countable(leaf) and shape == ():
+            raise _cannot_convert("a real dtype that NumPy has", dtype)
+        if _suits_discrete_space(leaf) and shape == ():
             options = {} if dtype == np.int64 else {"dtype": dtype}
             return spaces.Discrete(int(high) - int(low) + 1, start=int(low), **options)
         low, high = (np.broadcast_to(x, shape).copy() for x in (low, high))
-        if _is_countable(leaf) and dtype.itemsize > 1:
+        if _suits_discrete_space(leaf) and dtype.itemsize > 1:
             return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
         if dtype == np.int8 and low.size and np.all(low == 0) and np.all(high == 1):
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
@@ -62,7 +68,7 @@ def to_gymnasium(spec: PyTree) -> Any:
     return _to_spaces(spec, spaces, convert, "spec")
 
 
-def from_gymnax(space: Any) -> PyTree:
+def from_gymnax(space: "GymnaxSpace") -> PyTree:
     """The specs of a gymnax Box or Discrete, or a Dict or Tuple of them, with concrete bounds."""
     spaces = import_optional("gymnax.environments.spaces", "specs.from_gymnax")
 
@@ -72,7 +78,7 @@ def from_gymnax(space: Any) -> PyTree:
         if isinstance(leaf, spaces.Discrete):
             count = bounds.exact(leaf.n, np.dtype(np.int64), "n")
             return _bounded((), leaf.dtype, 0, count - 1)
-        raise _refusal("a gymnax Box, Discrete, Dict or Tuple", leaf)
+        raise _cannot_convert("a gymnax Box, Discrete, Dict or Tuple", leaf)
 
     return _from_spaces(space, spaces, convert, "space")
 
@@ -85,11 +91,11 @@ def to_gymnax(spec: PyTree) -> Any:
     spaces = import_optional("gymnax.environments.spaces", "specs.to_gymnax")
 
     def convert(leaf: Any) -> Any:
-        shape, dtype, low, high = _box(leaf, bounds.canonical(leaf.dtype))
+        shape, dtype, low, high = _as_box(leaf, bounds.canonical(leaf.dtype))
         if dtype.kind == "c":
-            raise _refusal("a real dtype", dtype)
-        counts = dtype in (np.int32, np.int64) and shape == () and low == 0
-        if counts and high < bounds.dtype_range(dtype)[1]:
+            raise _cannot_convert("a real dtype", dtype)
+        from_zero = dtype in (np.int32, np.int64) and shape == () and low == 0
+        if from_zero and high < bounds.dtype_range(dtype)[1]:
             return spaces.Discrete(int(high) + 1, dtype=dtype)
         return spaces.Box(low.copy(), high.copy(), shape, dtype)
 
@@ -102,7 +108,7 @@ def from_dm_env(spec: PyTree) -> PyTree:
 
     def convert(leaf: Any) -> TensorSpec:
         if not isinstance(leaf, dm_specs.Array) or isinstance(leaf, dm_specs.StringArray):
-            raise _refusal("a dm_env Array, BoundedArray or DiscreteArray", leaf)
+            raise _cannot_convert("a dm_env Array, BoundedArray or DiscreteArray", leaf)
         return (BoundedTensorSpec if is_bounded(leaf) else TensorSpec).from_spec(leaf)
 
     leaves = [at_path(path, convert, leaf) for path, leaf in named_leaves(spec, "spec")]
@@ -114,7 +120,7 @@ def to_dm_env(spec: PyTree) -> PyTree:
     dm_specs = import_optional("dm_env.specs", "specs.to_dm_env", "dm-env")
 
     def convert(leaf: Any) -> Any:
-        shape, dtype, low, high = _box(leaf)
+        shape, dtype, low, high = _as_box(leaf)
         if not is_bounded(leaf):
             return dm_specs.Array(shape, dtype, leaf.name)
         if dtype.kind in "iu" and shape == () and low == 0:
@@ -124,11 +130,10 @@ def to_dm_env(spec: PyTree) -> PyTree:
     return map_named(lambda path, leaf: at_path(path, convert, leaf), spec)
 
 
-def _refusal(expected: str, found: Any) -> TypeError:
-    name = (
-        found if isinstance(found, np.dtype) else f"{type(found).__module__}.{type(found).__name__}"
-    )
-    return TypeError(mistake("cannot convert", expected, name, "Re-encode it, or leave it out."))
+def _cannot_convert(expected: str, found: Any) -> TypeError:
+    if not isinstance(found, np.dtype):
+        found = f"{type(found).__module__}.{type(found).__name__}"
+    return TypeError(mistake("cannot convert", expected, found, "Re-encode it, or leave it out."))
 
 
 def _bounded(shape: Any, dtype: Any, low: Any, high: Any) -> BoundedTensorSpec:
@@ -140,8 +145,8 @@ def _bounded(shape: Any, dtype: Any, low: Any, high: Any) -> BoundedTensorSpec:
     return spec.replace(minimum=low, maximum=high)
 
 
-def _box(spec: Any, dtype: Any = None) -> tuple[tuple[int, ...], np.dtype, Any, Any]:
-    """Shape, dtype and bounds, with the infinities that an array spec cannot keep put back."""
+def _as_box(spec: Any, dtype: Any = None) -> tuple[tuple[int, ...], np.dtype, Any, Any]:
+    """Shape, dtype and bounds, where an array spec's extreme floats become infinite again."""
     dtype = spec.dtype if dtype is None else dtype
     low, high = bounds.bounds_of(spec, dtype, "bounds")
     if isinstance(spec, ArraySpec) and is_bounded(spec) and dtype.kind == "f":
@@ -151,8 +156,8 @@ def _box(spec: Any, dtype: Any = None) -> tuple[tuple[int, ...], np.dtype, Any, 
     return array_shape(spec, (), "shape"), dtype, low, high
 
 
-def _is_countable(spec: Any) -> bool:
-    """Whether the spec is discrete, and its own dtype holds its counts and one past its maximum."""
+def _suits_discrete_space(spec: Any) -> bool:
+    """Whether the spec has bounded integers whose dtype holds their count and `maximum + 1`."""
     if not (is_discrete(spec) and is_bounded(spec)):
         return False
     most = bounds.dtype_range(spec.dtype)[1]
@@ -161,29 +166,25 @@ def _is_countable(spec: Any) -> bool:
 
 
 def _from_spaces(space: Any, spaces: Any, convert: Callable[[Any], Any], path: str) -> PyTree:
+    def child(key: Any) -> PyTree:
+        return _from_spaces(space.spaces[key], spaces, convert, f"{path}[{key!r}]")
+
     if isinstance(space, spaces.Dict):
-        return {
-            key: _from_spaces(child, spaces, convert, f"{path}[{key!r}]")
-            for key, child in space.spaces.items()
-        }
+        return {key: child(key) for key in space.spaces}
     if isinstance(space, spaces.Tuple):
-        return tuple(
-            _from_spaces(child, spaces, convert, f"{path}[{index}]")
-            for index, child in enumerate(space.spaces)
-        )
+        return tuple(child(index) for index in range(len(space.spaces)))
     return at_path(path, convert, space)
 
 
 def _to_spaces(spec: PyTree, spaces: Any, convert: Callable[[Any], Any], path: str) -> Any:
+    def child(key: Any) -> Any:
+        return _to_spaces(spec[key], spaces, convert, f"{path}[{key!r}]")
+
     if is_spec(spec):
         return at_path(path, convert, spec)
     if isinstance(spec, Mapping):
-        return spaces.Dict(
-            {key: _to_spaces(spec[key], spaces, convert, f"{path}[{key!r}]") for key in spec}
-        )
+        return spaces.Dict({key: child(key) for key in spec})
     if isinstance(spec, list | tuple):
-        return spaces.Tuple(
-            [_to_spaces(child, spaces, convert, f"{path}[{i}]") for i, child in enumerate(spec)]
-        )
+        return spaces.Tuple([child(index) for index in range(len(spec))])
     fix = "Spaces nest only as dicts and tuples: restructure it, or leave it out."
     raise TypeError(mistake(path, "a spec, a dict, a tuple or a list", type(spec).__name__, fix))

@@ -1,7 +1,7 @@
 """TF-Agents' `distribution_spec`: how to build a distribution from a network's outputs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import mistake
-from jaxagents._core.pytrees import pytree
-from jaxagents._core.types import PyTree
+from jaxagents._core.pytrees import pytree, serializable
+from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents.specs.classes import Spec
 from jaxagents.specs.nests import map_beside
+from jaxagents.specs.sampling import Seed
 
 __all__ = [
     "DistributionSpec",
@@ -23,7 +25,6 @@ __all__ = [
 _TRACEABLE = jax.Array | np.ndarray | np.floating | float
 
 
-@pytree
 class DistributionSpec:
     """A builder of distributions, the spec of its inputs, and the spec of its samples.
 
@@ -40,14 +41,14 @@ class DistributionSpec:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        pytree(cls)
+        _register(cls)
 
     def __init__(
         self,
         builder: Callable[..., Any],
         input_params_spec: PyTree,
         sample_spec: PyTree,
-        **distribution_parameters: Any,
+        **distribution_parameters: object,
     ) -> None:
         self._builder = builder
         self._input_params_spec = input_params_spec
@@ -80,7 +81,7 @@ class DistributionSpec:
         """The stored keywords."""
         return self._parameters
 
-    def build_distribution(self, **distribution_parameters: Any) -> Any:
+    def build_distribution(self, **distribution_parameters: object) -> Any:
         """Calls the builder with the stored keywords, overridden by the given ones."""
         return self.builder(**{**self._parameters, **distribution_parameters})
 
@@ -114,14 +115,29 @@ class DistributionSpec:
         return spec
 
 
+def _register(cls: type[DistributionSpec]) -> None:
+    """Like `pytree`, but the leaves' paths are `['loc']`, as released, and not `.loc`."""
+
+    def flatten_with_keys(spec: DistributionSpec) -> tuple[list[Any], Any]:
+        children, static = spec._flatten()
+        keys = map(jax.tree_util.DictKey, spec._child_names)
+        return list(zip(keys, children, strict=True)), static
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, cls._unflatten)
+    serializable(cls)
+
+
+_register(DistributionSpec)
+
+
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deterministic:
     """A point mass at `loc`, element by element, with the usual methods of a distribution."""
 
-    loc: Any
+    loc: ArrayLike
 
-    def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
+    def sample(self, sample_shape: int | Sequence[int] = (), seed: Seed | None = None) -> jax.Array:
         """`loc`, repeated to `sample_shape + loc.shape`. It needs no seed."""
         loc = self.mode()
         return jnp.broadcast_to(loc, (*np.atleast_1d(sample_shape).tolist(), *loc.shape))
@@ -132,13 +148,13 @@ class Deterministic:
 
     mean = mode
 
-    def prob(self, value: Any) -> jax.Array:
+    def prob(self, value: ArrayLike) -> jax.Array:
         """1 where `value` equals `loc`, and 0 elsewhere."""
         # As in any distribution, `value` may have sample axes and a dtype of its own.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return (self.mode() == as_array(value, "value")).astype(float)
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: ArrayLike) -> jax.Array:
         """0 where `value` equals `loc`, and minus infinity elsewhere."""
         return jnp.log(self.prob(value))
 
@@ -147,7 +163,7 @@ class Deterministic:
         return jnp.zeros(self.mode().shape)
 
 
-def deterministic_distribution_from_spec(spec: Any) -> DistributionSpec:
+def deterministic_distribution_from_spec(spec: Spec) -> DistributionSpec:
     """The spec of a point mass whose `loc` has this `spec`.
 
     >>> from jaxagents.specs import TensorSpec

@@ -44,13 +44,13 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
     batch = check_one_batch([(path, batch_shape(leaf, x.shape, path)) for path, leaf, x in leaves])
     columns = [
         _one_hot(leaf, x, len(batch), path) if chosen else _flat(x, len(batch))
-        for (path, leaf, x), chosen in zip(leaves, _choices(spec, one_hot), strict=True)
+        for (path, leaf, x), chosen in zip(leaves, _one_hot_flags(spec, one_hot), strict=True)
     ]
     return _join(columns, batch)
 
 
 def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax.Array:
-    """Flattens and casts every leaf, keeping its first `outer_rank` axes: the rule with no spec."""
+    """Flattens and casts every leaf, keeping its first `outer_rank` axes. It needs no spec."""
     leaves = [(path, as_real(leaf, path)) for path, leaf in named_leaves(values, name)]
     if outer_rank and not leaves:
         raise ValueError(mistake(name, "an array to take the batch shape from", "none"))
@@ -62,8 +62,6 @@ def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax
 
 
 def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:
-    if len(columns) == 1:
-        return columns[0]
     return jnp.concatenate(columns, axis=-1) if columns else jnp.zeros((*batch, 0), float)
 
 
@@ -75,7 +73,7 @@ def _flat(x: Array, rank: int) -> jax.Array:
     return jnp.asarray(_rows(x, rank), bounds.canonical(float))
 
 
-def _choices(spec: PyTree, one_hot: PyTree) -> list[bool]:
+def _one_hot_flags(spec: PyTree, one_hot: PyTree) -> list[bool]:
     """Whether each spec, in pytree order, is one-hot."""
     structure: Any
     flags, structure = jax.tree.flatten(one_hot, is_leaf=lambda flag: flag is None)
@@ -91,7 +89,7 @@ def _choices(spec: PyTree, one_hot: PyTree) -> list[bool]:
         for _, leaf in named_specs(subtree):
             if flag is None:
                 choices.append(is_bounded(leaf) and is_discrete(leaf) and leaf.dtype.itemsize > 1)
-            else:  # A flag on a subtree spares its floats; on a float itself it is a mistake.
+            else:  # True on a subtree skips its floats. True on a float is refused later.
                 choices.append(bool(flag) and (is_spec(subtree) or bounds.is_whole(leaf.dtype)))
     return choices
 

@@ -12,10 +12,10 @@ from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
 from jaxagents.specs.classes import Spec
-from jaxagents.specs.shapes import batch_shape, check_one_batch
+from jaxagents.specs.shapes import Shaped, batch_shape, check_one_batch
 
 
-def is_spec(value: Any) -> bool:
+def is_spec(value: object) -> bool:
     """Whether `value` is one spec of either family. Pass it to `jax.tree` as `is_leaf`."""
     return isinstance(value, Spec)
 
@@ -28,18 +28,20 @@ def not_a_spec(path: str, value: Any) -> str:
     return mistake(path, "an ArraySpec or a TensorSpec", type(value).__name__, fix)
 
 
-def named_specs(specs: PyTree, name: str = "spec") -> list[tuple[str, Any]]:
-    """Every spec with its path, in pytree order."""
+def named_specs(
+    specs: PyTree, name: str = "spec", error: type = TypeError
+) -> list[tuple[str, Any]]:
+    """Every spec with its path, in pytree order. Any other leaf raises `error`."""
     leaves = list(named_leaves(specs, name, is_spec))
     for path, leaf in leaves:
         if not is_spec(leaf):
-            raise TypeError(not_a_spec(path, leaf))
+            raise error(not_a_spec(path, leaf))
     return leaves
 
 
-def map_named(function: Callable[[str, Any], Any], specs: PyTree, name: str = "spec") -> PyTree:
+def map_named(function: Callable[[str, Any], Any], specs: PyTree) -> PyTree:
     """Replaces each spec with `function(path, spec)`, called in pytree order."""
-    results = [function(path, spec) for path, spec in named_specs(specs, name)]
+    results = [function(path, spec) for path, spec in named_specs(specs)]
     return jax.tree.unflatten(jax.tree.structure(specs, is_leaf=is_spec), results)
 
 
@@ -52,12 +54,6 @@ def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyT
     """
     named_specs(specs, "specs")
     return jax.tree.map(function, specs, *rest, is_leaf=is_spec)
-
-
-def _alike(a: Any, b: Any) -> bool:
-    # By name, since a spec file gives a namedtuple back as a new class.
-    mappings = isinstance(a, Mapping) and isinstance(b, Mapping)
-    return mappings or type(a).__name__ == type(b).__name__
 
 
 def _raise(error: Exception) -> None:
@@ -83,16 +79,18 @@ def map_beside(
         report(TypeError(mistake(f"the spec of {name}", f"a {kind.__name__}", type(spec).__name__)))
         return values
     fix = "Nest the values as the spec is nested."
-    if not _alike(spec, values):
+    # Types are compared by name, since a spec file gives a namedtuple back as a new class.
+    both_mappings = isinstance(spec, Mapping) and isinstance(values, Mapping)
+    if not (both_mappings or type(spec).__name__ == type(values).__name__):
         report(TypeError(mistake(name, f"a {type(spec).__name__}", type(values).__name__, fix)))
         return values
     pairs, structure = one_level(values)
     found = {str(key): child for key, child in pairs}
-    due = {str(key): child for key, child in one_level(spec)[0]}
+    expected = {str(key): child for key, child in one_level(spec)[0]}
     for key in found:
-        if key not in due:
+        if key not in expected:
             report(ValueError(mistake(name + key, "nothing", "a value with no spec", fix)))
-    for key, child in due.items():
+    for key, child in expected.items():
         if key in found:
             found[key] = map_beside(function, child, found[key], name + key, report, kind)
         else:
@@ -100,10 +98,12 @@ def map_beside(
     return structure.unflatten(found.values())
 
 
-def beside(spec: PyTree, values: PyTree, name: str = "values") -> list[tuple[str, Any, Any]]:
+def beside(
+    spec: PyTree, values: PyTree, name: str = "values", report: Callable[[Exception], None] = _raise
+) -> list[tuple[str, Any, Any]]:
     """Every (path, spec, value), in the spec's pytree order."""
     leaves: list[tuple[str, Any, Any]] = []
-    map_beside(lambda *leaf: leaves.append(leaf), spec, values, name)
+    map_beside(lambda *leaf: leaves.append(leaf), spec, values, name, report)
     return leaves
 
 
@@ -121,24 +121,24 @@ def outer_rank(spec: PyTree, values: PyTree) -> int:
     return len(check_one_batch(batches))
 
 
-def is_bounded(spec: Any) -> bool:
+def is_bounded(spec: object) -> bool:
     """Whether `spec` has a shape, a dtype and both bounds."""
     return all(hasattr(spec, field) for field in ("shape", "dtype", "minimum", "maximum"))
 
 
-def _has_dtype(spec: Any, kind: type) -> bool:
+def _has_dtype(spec: Shaped, kind: type) -> bool:
     if not hasattr(spec, "dtype"):
         fix = "For a nest, use specs.map_specs."
         raise TypeError(mistake("spec", "one spec", type(spec).__name__, fix))
     return bool(jnp.issubdtype(spec.dtype, kind))
 
 
-def is_discrete(spec: Any) -> bool:
+def is_discrete(spec: Shaped) -> bool:
     """Whether `spec` holds integers. Booleans don't count."""
     return _has_dtype(spec, jnp.integer)
 
 
-def is_continuous(spec: Any) -> bool:
+def is_continuous(spec: Shaped) -> bool:
     """Whether `spec` holds real floats."""
     return _has_dtype(spec, jnp.floating)
 

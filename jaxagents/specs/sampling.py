@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,16 +13,18 @@ from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
 from jaxagents._core.flags import as_flags, not_flags
 from jaxagents._core.keys import as_key
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
-from jaxagents.specs.shapes import array_shape, as_outer_dims, shapes_agree
+from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims, shapes_agree
+
+Seed = int | np.integer | Array
 
 
 def sample_spec_nest(
     structure: PyTree,
-    seed: Any = None,
-    outer_dims: Any = (),
+    seed: Seed | None = None,
+    outer_dims: OuterDims = (),
     minimum: float | None = None,
     maximum: float | None = None,
 ) -> PyTree:
@@ -45,21 +48,20 @@ def sample_spec_nest(
 
     def draw(path: str, spec: Any) -> jax.Array:
         shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
-        low, high = (
-            bounds.with_rank(x, len(shape)) for x in _range(spec, dtype, least, most, path)
-        )
+        low, high = _range(spec, dtype, least, most, path)
+        low, high = bounds.with_rank(low, len(shape)), bounds.with_rank(high, len(shape))
         if not bounds.is_whole(dtype):
             return _floats(next(keys), low, high, shape, dtype)
-        word: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
-        spans = bounds.spans(low, high).astype(word)
-        first = bounds.widen(low).astype(word)
+        unsigned: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
+        spans = bounds.spans(low, high).astype(unsigned)
+        first = bounds.widen(low).astype(unsigned)
         wide = bool(np.any(spans >= 2**16))
         return _integers(next(keys), first, spans, shape, wide).astype(dtype)
 
     return map_named(draw, structure)
 
 
-def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) -> PyTree:
+def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True) -> PyTree:
     """Draws discrete actions uniformly among those that `mask` allows.
 
     Args:
@@ -88,18 +90,22 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) 
         spans = bounds.spans(low, bounds.exact(leaf.maximum, dtype, f"{path}'s spec"))
         given = as_array(given, path)
         flags = as_flags(given, path)
-        due = (*leaf.shape, int(spans.max(initial=0)) + 1)
-        if not shapes_agree(due, flags.shape[-len(due) :]):
-            expected = f"shape {due} after any batch axes"
+        row_shape = (*leaf.shape, int(spans.max(initial=0)) + 1)
+        if not shapes_agree(row_shape, flags.shape[-len(row_shape) :]):
+            expected = f"shape {row_shape} after any batch axes"
             raise ValueError(mistake(path, expected, flags.shape, "Give one flag for each value."))
         xp: Any = jnp if is_traced(flags) else np
-        exists = np.arange(due[-1]) <= spans[..., None].astype(np.int64)
+        exists = np.arange(row_shape[-1]) <= spans[..., None].astype(np.int64)
         allowed = xp.asarray(flags) & bounds.with_rank(exists, flags.ndim)
         if check:
-            _check_traced_numbers(given, path)
+            if (wrong := not_flags(given)) is not None:  # Traced numbers, such as logits.
+                hint = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
+                expected, n = "booleans, or 0 and 1", wrong.sum()
+                fail_if(n > 0, lambda n: mistake(path, expected, f"{n} other numbers", hint), n)
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
             fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)
+        # Draw n below the number of allowed columns, then find the nth allowed one.
         seen = jnp.cumsum(allowed, axis=-1, dtype=jnp.int32)
         pick = jax.random.randint(next(keys), seen.shape[:-1], 0, seen[..., -1], jnp.int32)
         column = jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype)
@@ -108,7 +114,7 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Any, *, check: bool = True) 
     return map_beside(draw, spec, mask, "mask")
 
 
-def zero_spec_nest(specs: PyTree, outer_dims: Any = None) -> PyTree:
+def zero_spec_nest(specs: PyTree, outer_dims: OuterDims = None) -> PyTree:
     """Zeros shaped `outer_dims + spec.shape` for each spec, even where its bounds exclude zero."""
     outer = as_outer_dims(outer_dims)
     return map_named(
@@ -117,20 +123,8 @@ def zero_spec_nest(specs: PyTree, outer_dims: Any = None) -> PyTree:
     )
 
 
-def _check_traced_numbers(mask: Any, path: str) -> None:
-    """Refuses what `as_flags` cannot see under a trace, such as probabilities or logits."""
-    if (wrong := not_flags(mask)) is not None:
-        fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
-        others = wrong.sum()
-        fail_if(
-            others > 0,
-            lambda n: mistake(path, "booleans, or 0 and 1", f"{n} other numbers", fix),
-            others,
-        )
-
-
-def _keys(seed: Any, specs: PyTree) -> Any:
-    """An iterator over one key for each spec."""
+def _keys(seed: Any, specs: PyTree) -> Iterator[jax.Array]:
+    """One key for each spec."""
     if seed is None:
         fix = "JAX has no global generator: pass seed=jax.random.key(0), or an int."
         raise ValueError(mistake("seed", "a key or an int", None, fix))
@@ -186,21 +180,23 @@ def _floats(key: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: np.dty
 
 @functools.partial(jax.jit, static_argnames=("shape", "wide"))
 def _integers(key: Any, first: Any, spans: Any, shape: tuple[int, ...], wide: bool) -> jax.Array:
-    """`first + uniform(0..spans)`, in unsigned words so that no range overflows."""
-    word = spans.dtype
-    counts = spans + 1  # Zero where the range is the whole word.
+    """`first + uniform(0..spans)`, in unsigned integers so that no range overflows."""
+    unsigned = spans.dtype
+    counts = spans + 1  # Zero where the range covers the whole dtype.
     if not wide:
-        return first + jax.random.randint(key, shape, 0, counts, word)
+        return first + jax.random.randint(key, shape, 0, counts, unsigned)
 
-    # On wide ranges `randint` favours some values twofold, so reject the uneven remainder.
+    # On wide ranges `randint` favours some values twofold, as `bits % count` would.
+    # Redrawing any bits below `2**width % count` leaves as many for each value.
     divisor = jnp.maximum(counts, 1)
-    uneven = -counts % divisor
+    redraw_below = -counts % divisor
 
     def redraw(state: tuple[Any, Any]) -> tuple[Any, Any]:
         key, fresh = jax.random.split(state[0])
-        return key, jnp.where(state[1] < uneven, jax.random.bits(fresh, shape, word), state[1])
+        bits = jax.random.bits(fresh, shape, unsigned)
+        return key, jnp.where(state[1] < redraw_below, bits, state[1])
 
     key, fresh = jax.random.split(key)
-    start = key, jax.random.bits(fresh, shape, word)
-    _, bits = jax.lax.while_loop(lambda state: jnp.any(state[1] < uneven), redraw, start)
+    start = key, jax.random.bits(fresh, shape, unsigned)
+    _, bits = jax.lax.while_loop(lambda state: jnp.any(state[1] < redraw_below), redraw, start)
     return first + jnp.where(counts == 0, bits, bits % divisor)

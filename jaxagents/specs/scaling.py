@@ -22,7 +22,7 @@ def clip(spec: PyTree, values: PyTree) -> PyTree:
     >>> clip(BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
     [10, 0]
     """
-    outer_rank(spec, values)
+    outer_rank(spec, values)  # Checks the shapes.
     return map_beside(_clip, spec, values)
 
 
@@ -44,7 +44,7 @@ def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
         point = low == high
         return jnp.where(point, 0, (x - low) / np.where(point, 1, high - low) * 2 - 1)
 
-    outer_rank(spec, values)
+    outer_rank(spec, values)  # Checks the shapes.
     return map_beside(scale, spec, values)
 
 
@@ -70,12 +70,12 @@ def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
             x = jnp.round(jnp.where(jnp.isnan(x), low, x))
         return x.astype(bounds.canonical(leaf.dtype))
 
-    outer_rank(spec, values)
+    outer_rank(spec, values)  # Checks the shapes.
     return map_beside(scale, spec, values)
 
 
 def _between(x: Any, low: Any, high: Any) -> jax.Array:
-    """A clip whose gradient at a bound is whole, where `jnp.clip` would halve it."""
+    """A clip whose gradient at a bound is 1, where that of `jnp.clip` is 0.5."""
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
@@ -93,7 +93,7 @@ def _clip(path: str, spec: Any, value: Any) -> jax.Array:
 
 
 def _scalable_bounds(spec: Any, rank: int, path: str) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds in the float type to scale in, unless they would make nonsense of the values."""
+    """The bounds in the float type to scale in. Missing or huge ones are refused."""
     subject = f"the spec of {path}"
     fix = "Give it the bounds that its values really have, or leave this leaf out."
     if not is_bounded(spec):

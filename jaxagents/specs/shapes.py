@@ -1,13 +1,24 @@
 """Shapes that may have unknown dimensions."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol, SupportsIndex
 
 import jax
 
 from jaxagents._core.errors import is_traced, mistake, static_int
 
 Shape = tuple[Any, ...]  # Ints and Nones; `Any` spares users a cast wherever all are known.
+ShapeLike = Iterable[SupportsIndex | None]
+OuterDims = ShapeLike | None
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype: an array, a spec, or another library's spec."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
 
 
 def as_shape(shape: Any, name: str) -> Shape:
@@ -26,7 +37,7 @@ def as_shape(shape: Any, name: str) -> Shape:
     )
 
 
-def array_shape(spec: Any, outer_dims: Shape, name: str) -> tuple[int, ...]:
+def array_shape(spec: Shaped, outer_dims: Shape, name: str) -> tuple[int, ...]:
     """The shape of an array to be made, which leaves no room for unknown dimensions."""
     shape = outer_dims + spec.shape
     if None in shape:
@@ -35,19 +46,17 @@ def array_shape(spec: Any, outer_dims: Shape, name: str) -> tuple[int, ...]:
     return shape
 
 
-def as_outer_dims(outer_dims: Any) -> Shape:
+def as_outer_dims(outer_dims: OuterDims) -> Shape:
     """`as_shape`, with `None` for no axes."""
     return () if outer_dims is None else as_shape(outer_dims, "outer_dims")
 
 
 def shapes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two shapes have one rank, and equal dimensions wherever both are known."""
-    return len(a) == len(b) and all(
-        x is None or y is None or x == y for x, y in zip(a, b, strict=True)
-    )
+    return len(a) == len(b) and all(None in (x, y) or x == y for x, y in zip(a, b, strict=True))
 
 
-def batch_shape(spec: Any, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+def batch_shape(spec: Shaped, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
     """The axes of `shape` that come before the spec's own."""
     rank = len(shape) - len(spec.shape)
     if rank < 0 or not shapes_agree(spec.shape, shape[rank:]):

@@ -1,20 +1,18 @@
 """TF-Agents' `tensor_spec`: the device side, with JAX arrays and keys."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.errors import is_traced, mistake
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
+from jaxagents.specs.classes import BoundedTensorSpec, Spec, TensorSpec
 from jaxagents.specs.files.pbtxt import from_pbtxt_file, to_pbtxt_file
 from jaxagents.specs.files.protos import from_packed_proto, from_proto, to_proto
 from jaxagents.specs.nests import check_bounded, is_bounded, is_continuous, is_discrete, map_named
-from jaxagents.specs.sampling import sample_spec_nest, zero_spec_nest
-from jaxagents.specs.shapes import array_shape, as_outer_dims
+from jaxagents.specs.sampling import Seed, sample_spec_nest, zero_spec_nest
+from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims
 from jaxagents.specs.transforms import (
     add_outer_dim,
     add_outer_dims_nest,
@@ -51,7 +49,9 @@ __all__ = [
 ]
 
 
-def sample_bounded_spec(spec: Any, seed: Any = None, outer_dims: Any = None) -> jax.Array:
+def sample_bounded_spec(
+    spec: Spec, seed: Seed | None = None, outer_dims: OuterDims = None
+) -> jax.Array:
     """One uniform draw from a bounded spec, both ends included. `seed` is a key or an int."""
     check_bounded(spec)
     return sample_spec_nest(spec, seed, outer_dims)
@@ -62,7 +62,7 @@ def to_nest_array_spec(nest_array_spec: PyTree) -> PyTree:
     return to_array_spec(nest_array_spec)
 
 
-def to_placeholder(spec: Any, outer_dims: Any = ()) -> jax.ShapeDtypeStruct:
+def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStruct:
     """An abstract array shaped `outer_dims + spec.shape`, for `jax.eval_shape` or `lower`.
 
     >>> to_placeholder(TensorSpec((4,)), outer_dims=(32,))
@@ -71,7 +71,9 @@ def to_placeholder(spec: Any, outer_dims: Any = ()) -> jax.ShapeDtypeStruct:
     return to_nest_placeholder(spec, outer_dims=outer_dims)
 
 
-def to_placeholder_with_default(default: Any, spec: Any, outer_dims: Any = ()) -> jax.Array:
+def to_placeholder_with_default(
+    default: ArrayLike, spec: Spec, outer_dims: OuterDims = ()
+) -> jax.Array:
     """An array shaped `outer_dims + spec.shape`, filled with `default`."""
     if default is None:
         raise ValueError(mistake("default", "a number or an array", None, "Use to_placeholder."))
@@ -79,7 +81,10 @@ def to_placeholder_with_default(default: Any, spec: Any, outer_dims: Any = ()) -
 
 
 def to_nest_placeholder(
-    nested_tensor_specs: PyTree, default: Any = None, name_scope: str = "", outer_dims: Any = ()
+    nested_tensor_specs: PyTree,
+    default: ArrayLike | None = None,
+    name_scope: str = "",
+    outer_dims: OuterDims = (),
 ) -> PyTree:
     """A `jax.ShapeDtypeStruct` for each spec or, given a `default`, an array filled with it.
 
@@ -87,7 +92,7 @@ def to_nest_placeholder(
     """
     outer = as_outer_dims(outer_dims)
 
-    def placeholder(path: str, spec: Any) -> Any:
+    def placeholder(path: str, spec: Spec) -> jax.Array | jax.ShapeDtypeStruct:
         shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
         if default is None:
             return jax.ShapeDtypeStruct(shape, dtype)

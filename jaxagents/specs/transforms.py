@@ -1,28 +1,25 @@
 """Specs from specs: changing family, outer dimensions and dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.types import PyTree
-from jaxagents.specs import bounds
+from jaxagents.specs import array_spec, bounds
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, TensorSpec
-from jaxagents.specs.nests import is_bounded, is_spec, map_named, not_a_spec
-from jaxagents.specs.shapes import as_shape
+from jaxagents.specs.nests import is_bounded, map_named, named_specs
 
 
 def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
-    for path, leaf in named_leaves(specs, "spec", is_spec):
-        if not is_spec(leaf):
-            raise ValueError(not_a_spec(path, leaf))
-
     def convert(_: str, spec: Any) -> Any:
         if isinstance(spec, plain):
             return spec
         return (bounded if is_bounded(spec) else plain).from_spec(spec)
 
+    named_specs(specs, error=ValueError)  # TF-Agents raises this type here.
     return map_named(convert, specs)
 
 
@@ -40,18 +37,9 @@ def to_array_spec(tensor_spec: PyTree) -> PyTree:
     return _to_family(tensor_spec, ArraySpec, BoundedArraySpec)
 
 
-def prepend_dims(specs: PyTree, outer_dims: Any) -> PyTree:
-    """Puts `outer_dims` before each shape, keeping each spec's family, name and bounds."""
-    if not isinstance(outer_dims, list | tuple):
-        fix = "Write one dimension as (n,)."
-        raise ValueError(mistake("outer_dims", "a list or a tuple", repr(outer_dims), fix))
-    outer = as_shape(outer_dims, "outer_dims")
-    return map_named(lambda _, spec: spec.replace(shape=outer + spec.shape), specs)
-
-
-def add_outer_dims_nest(specs: PyTree, outer_dims: Any) -> PyTree:
+def add_outer_dims_nest(specs: PyTree, outer_dims: Sequence[int | None]) -> PyTree:
     """Tensor specs with a list or tuple of dimensions put before each shape."""
-    return prepend_dims(from_spec(specs), outer_dims)
+    return array_spec.add_outer_dims_nest(from_spec(specs), outer_dims)
 
 
 def add_outer_dim(specs: PyTree, dim: int | None = None) -> PyTree:
@@ -84,14 +72,14 @@ def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
     return map_named(remove, from_spec(specs))
 
 
-def with_dtype(specs: PyTree, dtype: Any) -> PyTree:
+def with_dtype(specs: PyTree, dtype: DTypeLike) -> PyTree:
     """Tensor specs of another dtype, which must hold their bounds."""
     dtype = TensorSpec((), dtype).dtype
     return map_named(lambda path, spec: at_path(path, spec.replace, dtype=dtype), from_spec(specs))
 
 
 def at_path(path: str, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls `build`, and adds the leaf's path to a complaint about its arguments."""
+    """Calls `build`, and puts `path` before the message of any ValueError or TypeError."""
     try:
         return build(*args, **kwargs)
     except ValueError as error:

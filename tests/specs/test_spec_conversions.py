@@ -104,3 +104,10 @@ def test_dm_env():
         specs.from_dm_env({"text": dm.StringArray(())})
     with pytest.raises(ValueError, match=r"spec\[0\].*known dimensions"):
         specs.to_dm_env([ArraySpec((None,), np.int8)])
+
+
+def test_the_error_for_a_foreign_spec_names_a_fix_that_works():
+    foreign = pytest.importorskip("dm_env.specs").DiscreteArray(4)
+    with pytest.raises(ValueError, match=r"BoundedTensorSpec\.from_spec"):
+        specs.from_spec(foreign)
+    assert BoundedTensorSpec.from_spec(foreign) == BoundedTensorSpec((), np.int32, 0, 3)

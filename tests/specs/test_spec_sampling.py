@@ -120,6 +120,10 @@ def test_seeds():
         specs.sample_spec_nest(pair)
     with pytest.raises(TypeError, match="array_spec"):
         specs.sample_spec_nest(pair, np.random.default_rng(0))
+    with pytest.raises(ValueError, match="seed: expected one key"):
+        specs.sample_spec_nest(pair, jax.random.split(jax.random.key(5)))
+    with pytest.raises(TypeError, match="seed: expected a random key"):
+        specs.sample_spec_nest(pair, np.array(0.5))
     with pytest.raises(TypeError, match="NumPy Generator"):
         array_spec.sample_spec_nest(pair, 0)
 

@@ -5,67 +5,87 @@ The messages live in a private descriptor pool, so they cannot clash with Tensor
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxagents._core.optional import import_optional
 
-# NumPy's name: TensorFlow's name, its number, and the field that lists such values.
+
+class DataType(NamedTuple):
+    name: str  # In TensorFlow's `DataType` enum, as `number` is.
+    number: int
+    value_field: str = ""  # The field of `TensorProto` that lists such values, if any.
+
+
+class Field(NamedTuple):
+    number: int
+    type: str  # Lower case for one of protobuf's scalar types.
+    repeated: bool = False
+
+
+# By NumPy's name for the dtype.
 DTYPES = {
-    "float32": ("DT_FLOAT", 1, "float_val"),
-    "float64": ("DT_DOUBLE", 2, "double_val"),
-    "int32": ("DT_INT32", 3, "int_val"),
-    "uint8": ("DT_UINT8", 4, "int_val"),
-    "int16": ("DT_INT16", 5, "int_val"),
-    "int8": ("DT_INT8", 6, "int_val"),
-    "complex64": ("DT_COMPLEX64", 8, ""),
-    "int64": ("DT_INT64", 9, "int64_val"),
-    "bool": ("DT_BOOL", 10, "bool_val"),
-    "bfloat16": ("DT_BFLOAT16", 14, "half_val"),
-    "uint16": ("DT_UINT16", 17, "int_val"),
-    "complex128": ("DT_COMPLEX128", 18, ""),
-    "float16": ("DT_HALF", 19, "half_val"),
-    "uint32": ("DT_UINT32", 22, "uint32_val"),
-    "uint64": ("DT_UINT64", 23, "uint64_val"),
+    "float32": DataType("DT_FLOAT", 1, "float_val"),
+    "float64": DataType("DT_DOUBLE", 2, "double_val"),
+    "int32": DataType("DT_INT32", 3, "int_val"),
+    "uint8": DataType("DT_UINT8", 4, "int_val"),
+    "int16": DataType("DT_INT16", 5, "int_val"),
+    "int8": DataType("DT_INT8", 6, "int_val"),
+    "complex64": DataType("DT_COMPLEX64", 8),
+    "int64": DataType("DT_INT64", 9, "int64_val"),
+    "bool": DataType("DT_BOOL", 10, "bool_val"),
+    "bfloat16": DataType("DT_BFLOAT16", 14, "half_val"),
+    "uint16": DataType("DT_UINT16", 17, "int_val"),
+    "complex128": DataType("DT_COMPLEX128", 18),
+    "float16": DataType("DT_HALF", 19, "half_val"),
+    "uint32": DataType("DT_UINT32", 22, "uint32_val"),
+    "uint64": DataType("DT_UINT64", 23, "uint64_val"),
 }
 
-_SPEC = {"name": (1, "string"), "shape": (2, "TensorShapeProto"), "dtype": (3, "DataType")}
+_PAIR = {"key": Field(1, "string"), "value": Field(2, "StructuredValue")}
+_SPEC = {
+    "name": Field(1, "string"),
+    "shape": Field(2, "TensorShapeProto"),
+    "dtype": Field(3, "DataType"),
+}
 
-# Each field's number and type; a leading * marks a repeated one.
 _MESSAGES = {
     "StructuredValue": {
-        "none_value": (1, "NoneValue"),
-        "tensor_spec_value": (33, "TensorSpecProto"),
-        "bounded_tensor_spec_value": (35, "BoundedTensorSpecProto"),
-        "list_value": (51, "ListValue"),
-        "tuple_value": (52, "TupleValue"),
-        "dict_value": (53, "DictValue"),
-        "named_tuple_value": (54, "NamedTupleValue"),
+        "none_value": Field(1, "NoneValue"),
+        "tensor_spec_value": Field(33, "TensorSpecProto"),
+        "bounded_tensor_spec_value": Field(35, "BoundedTensorSpecProto"),
+        "list_value": Field(51, "ListValue"),
+        "tuple_value": Field(52, "TupleValue"),
+        "dict_value": Field(53, "DictValue"),
+        "named_tuple_value": Field(54, "NamedTupleValue"),
     },
     "NoneValue": {},
-    "ListValue": {"values": (1, "*StructuredValue")},
-    "TupleValue": {"values": (1, "*StructuredValue")},
-    "DictValue": {"fields": (1, "*DictValue.FieldsEntry")},
-    "DictValue.FieldsEntry": {"key": (1, "string"), "value": (2, "StructuredValue")},
-    "PairValue": {"key": (1, "string"), "value": (2, "StructuredValue")},
-    "NamedTupleValue": {"name": (1, "string"), "values": (2, "*PairValue")},
+    "ListValue": {"values": Field(1, "StructuredValue", repeated=True)},
+    "TupleValue": {"values": Field(1, "StructuredValue", repeated=True)},
+    "DictValue": {"fields": Field(1, "DictValue.FieldsEntry", repeated=True)},
+    "DictValue.FieldsEntry": _PAIR,
+    "PairValue": _PAIR,
+    "NamedTupleValue": {"name": Field(1, "string"), "values": Field(2, "PairValue", repeated=True)},
     "TensorSpecProto": _SPEC,
     "BoundedTensorSpecProto": _SPEC
-    | {"minimum": (4, "TensorProto"), "maximum": (5, "TensorProto")},
-    "TensorShapeProto": {"dim": (2, "*TensorShapeProto.Dim"), "unknown_rank": (3, "bool")},
-    "TensorShapeProto.Dim": {"size": (1, "int64"), "name": (2, "string")},
+    | {"minimum": Field(4, "TensorProto"), "maximum": Field(5, "TensorProto")},
+    "TensorShapeProto": {
+        "dim": Field(2, "TensorShapeProto.Dim", repeated=True),
+        "unknown_rank": Field(3, "bool"),
+    },
+    "TensorShapeProto.Dim": {"size": Field(1, "int64"), "name": Field(2, "string")},
     "TensorProto": {
-        "dtype": (1, "DataType"),
-        "tensor_shape": (2, "TensorShapeProto"),
-        "version_number": (3, "int32"),
-        "tensor_content": (4, "bytes"),
-        "float_val": (5, "*float"),
-        "double_val": (6, "*double"),
-        "int_val": (7, "*int32"),
-        "int64_val": (10, "*int64"),
-        "bool_val": (11, "*bool"),
-        "half_val": (13, "*int32"),
-        "uint32_val": (16, "*uint32"),
-        "uint64_val": (17, "*uint64"),
+        "dtype": Field(1, "DataType"),
+        "tensor_shape": Field(2, "TensorShapeProto"),
+        "version_number": Field(3, "int32"),
+        "tensor_content": Field(4, "bytes"),
+        "float_val": Field(5, "float", repeated=True),
+        "double_val": Field(6, "double", repeated=True),
+        "int_val": Field(7, "int32", repeated=True),
+        "int64_val": Field(10, "int64", repeated=True),
+        "bool_val": Field(11, "bool", repeated=True),
+        "half_val": Field(13, "int32", repeated=True),
+        "uint32_val": Field(16, "uint32", repeated=True),
+        "uint64_val": Field(17, "uint64", repeated=True),
     },
 }
 
@@ -83,28 +103,26 @@ def structured_value_class(*, shallow: bool = False) -> Any:
     decodes only 100 levels of messages at once, and each dict takes three.
     """
     descriptors = protobuf("descriptor_pb2")
-    field_proto = descriptors.FieldDescriptorProto
     file = descriptors.FileDescriptorProto(
         name="jaxagents/specs.proto", package="tensorflow", syntax="proto3"
     )
     data_type = file.enum_type.add(name="DataType")
     # Strings are known only so that a string spec is refused with its path.
-    for name, number, _ in [("DT_INVALID", 0, ""), ("DT_STRING", 7, ""), *DTYPES.values()]:
-        data_type.value.add(name=name, number=number)
+    for dtype in DataType("DT_INVALID", 0), DataType("DT_STRING", 7), *DTYPES.values():
+        data_type.value.add(name=dtype.name, number=dtype.number)
 
     built: dict[str, Any] = {}
     for full_name, fields in _MESSAGES.items():
         parent, _, name = full_name.rpartition(".")
         siblings = built[parent].nested_type if parent else file.message_type
         built[full_name] = message = siblings.add(name=name)
-        for field_name, (number, kind) in fields.items():
-            label = "LABEL_REPEATED" if kind.startswith("*") else "LABEL_OPTIONAL"
+        for field_name, (number, kind, repeated) in fields.items():
+            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
             field = message.field.add(name=field_name, number=number, label=label)
-            kind = kind.lstrip("*")
             if shallow and kind == "StructuredValue":
                 kind = "bytes"
             if kind.islower():
-                field.type = field_proto.Type.Value(f"TYPE_{kind.upper()}")
+                field.type = field.Type.Value(f"TYPE_{kind.upper()}")
             else:
                 field.type_name = f".tensorflow.{kind}"
                 field.type = field.TYPE_ENUM if kind == "DataType" else field.TYPE_MESSAGE

@@ -10,7 +10,7 @@ from typing import Any
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
 from jaxagents.specs.files.messages import protobuf, structured_value_class
-from jaxagents.specs.files.protos import MAX_BYTES, from_proto, to_proto, too_deep
+from jaxagents.specs.files.protos import MAX_BYTES, TOO_DEEP, from_proto, to_proto
 
 
 def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
@@ -26,7 +26,7 @@ def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
         message = text_format.Parse(path.read_text("utf-8-sig"), structured_value_class()())
         return from_proto(message)
     except RecursionError:
-        cause = too_deep()
+        cause = TOO_DEEP
     except UnicodeDecodeError as error:
         cause = f"{error}. Save it as UTF-8 text."
     except (text_format.ParseError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,15 +12,19 @@ from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
-from jaxagents.specs.distribution_spec import DistributionSpec
 from jaxagents.specs.files.messages import DTYPES, protobuf, structured_value_class
 from jaxagents.specs.files.named_tuples import named_tuple
 from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
 from jaxagents.specs.transforms import at_path
 
+if TYPE_CHECKING:
+    from google.protobuf import any_pb2
+    from google.protobuf.message import Message
+
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
-_DTYPE_NAMES = {number: name for name, (_, number, _) in DTYPES.items()}
+TOO_DEEP = mistake("spec", f"nesting at most {MAX_DEPTH} deep", "more", "Flatten the nest.")
+_DTYPE_NAMES = {dtype.number: name for name, dtype in DTYPES.items()}
 
 
 def to_proto(spec: PyTree) -> Any:
@@ -33,7 +37,7 @@ def to_proto(spec: PyTree) -> Any:
     return message
 
 
-def from_proto(spec_proto: Any) -> PyTree:
+def from_proto(spec_proto: "Message") -> PyTree:
     """Decodes a `StructuredValue`, ours or TensorFlow's, into a nest of tensor specs.
 
     >>> from_proto(to_proto({"lidar": TensorSpec((None, 3))}))
@@ -46,7 +50,7 @@ def from_proto(spec_proto: Any) -> PyTree:
     return _Reader().nest(spec_proto, "spec", 0)
 
 
-def from_packed_proto(spec_packed_proto: Any) -> PyTree:
+def from_packed_proto(spec_packed_proto: "any_pb2.Any") -> PyTree:
     """Decodes a protobuf `Any` that holds a `tensorflow.StructuredValue`."""
     subject, expected = "spec_packed_proto", "an Any that holds a tensorflow.StructuredValue"
     if not hasattr(spec_packed_proto, "Unpack"):
@@ -60,14 +64,9 @@ def from_packed_proto(spec_packed_proto: Any) -> PyTree:
     raise ValueError(mistake(subject, expected, spec_packed_proto.type_url or "an empty one"))
 
 
-def too_deep() -> str:
-    """Words the error for a nest beyond `MAX_DEPTH`."""
-    return mistake("spec", f"nesting at most {MAX_DEPTH} deep", "more", "Flatten the nest.")
-
-
 def _write(node: Any, message: Any, path: str, depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise ValueError(too_deep())
+        raise ValueError(TOO_DEEP)
     if is_spec(node):
         return _write_spec(node, message, path)
     if node is None:
@@ -88,7 +87,7 @@ def _write(node: Any, message: Any, path: str, depth: int) -> None:
     else:
         message.named_tuple_value.name = type(node).__name__
         for key, child in one_level(node)[0]:
-            if not isinstance(key, jax.tree_util.GetAttrKey) or isinstance(node, DistributionSpec):
+            if not isinstance(key, jax.tree_util.GetAttrKey):
                 expected = "a dict, a list, a tuple or a class with named fields"
                 raise TypeError(mistake(path, expected, type(node).__name__))
             pair = message.named_tuple_value.values.add(key=key.name)
@@ -102,7 +101,7 @@ def _write_spec(spec: Any, message: Any, path: str) -> None:
     if spec.dtype.name not in DTYPES:
         fix = "Widen it with tensor_spec.with_dtype."
         raise TypeError(mistake(path, "a dtype that spec files hold", spec.dtype, fix))
-    _, number, field = DTYPES[spec.dtype.name]
+    number, field = DTYPES[spec.dtype.name].number, DTYPES[spec.dtype.name].value_field
     proto = message.bounded_tensor_spec_value if is_bounded(spec) else message.tensor_spec_value
     proto.name, proto.dtype = spec.name or "", number
     _write_shape(spec.shape, proto.shape)
@@ -126,44 +125,42 @@ def _write_shape(shape: tuple[Any, ...], proto: Any) -> None:
 
 
 class _Reader:
-    """Decodes one message, counting its bounds: a few bytes can declare any number of them."""
+    """Decodes one message, and limits its bounds' size: a few bytes can declare a huge array."""
 
     def __init__(self) -> None:
         self.bytes_left = MAX_BYTES
 
     def nest(self, message: Any, path: str, depth: int) -> PyTree:
         if depth > MAX_DEPTH:
-            raise ValueError(too_deep())
+            raise ValueError(TOO_DEEP)
         if isinstance(message, bytes):  # The child of a shallow message.
             message = structured_value_class(shallow=True).FromString(message)
         kind = message.WhichOneof("kind")
         proto: Any = kind and getattr(message, kind)
+
+        def read(child: Any, step: str) -> PyTree:
+            return self.nest(child, path + step, depth + 1)
+
         match kind:
             case "none_value":
                 return None
             case "tensor_spec_value" | "bounded_tensor_spec_value":
                 return at_path(path, self.spec, proto, kind.startswith("bounded"))
             case "dict_value":
-                return {
-                    key: self.nest(proto.fields[key], f"{path}[{key!r}]", depth + 1)
-                    for key in sorted(proto.fields)
-                }
+                return {key: read(proto.fields[key], f"[{key!r}]") for key in sorted(proto.fields)}
             case "list_value" | "tuple_value":
-                items = [
-                    self.nest(x, f"{path}[{i}]", depth + 1) for i, x in enumerate(proto.values)
-                ]
+                items = [read(child, f"[{i}]") for i, child in enumerate(proto.values)]
                 return items if kind == "list_value" else tuple(items)
             case "named_tuple_value":
                 fields = tuple(pair.key for pair in proto.values)
                 build = at_path(path, named_tuple, proto.name, fields)
-                return build(
-                    *[self.nest(x.value, f"{path}.{x.key}", depth + 1) for x in proto.values]
-                )
+                return build(*[read(pair.value, f".{pair.key}") for pair in proto.values])
         raise ValueError(mistake(path, "a spec or a container of specs", kind or "an empty value"))
 
     def spec(self, proto: Any, bounded: bool) -> TensorSpec:
         sizes = [None if dim.size == -1 else dim.size for dim in proto.shape.dim]
-        shape, dtype = None if proto.shape.unknown_rank else sizes, _dtype(proto)
+        dtype = _dtype(proto)
+        shape: Any = None if proto.shape.unknown_rank else sizes  # The spec refuses `None`.
         if not bounded:
             return TensorSpec(shape, dtype, proto.name or None)
         low, high = self.bound(proto, "minimum"), self.bound(proto, "maximum")
@@ -174,7 +171,7 @@ class _Reader:
             raise ValueError(mistake(name, "a bound", "none"))
         tensor = getattr(spec, name)
         dtype, shape = _dtype(tensor), tuple(dim.size for dim in tensor.tensor_shape.dim)
-        field = DTYPES[dtype.name][2]
+        field = DTYPES[dtype.name].value_field
         if dtype != _dtype(spec) or not field:
             raise ValueError(mistake(name, "the spec's dtype, a real one", dtype))
         if min(shape, default=0) < 0 or len(shape) > 32 or tensor.tensor_shape.unknown_rank:
