@@ -1,18 +1,13 @@
 """Exact arithmetic on bounds. It runs on the host, where 64 bits are always available."""
 
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxagents._core.casts import cast
 from jaxagents._core.errors import is_traced, mistake
-
-
-def is_float(dtype: Any) -> bool:
-    """Whether `dtype` is a real floating type, bfloat16 and its kin included."""
-    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def is_whole(dtype: Any) -> bool:
@@ -43,31 +38,27 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
     if given.dtype == object:
         numeric = all(isinstance(item, int | float) for item in given.flat)
     else:
-        numeric = is_whole(given.dtype) or is_float(given.dtype)
+        numeric = is_whole(given.dtype) or jnp.issubdtype(given.dtype, jnp.floating)
     if not numeric:
         raise TypeError(mistake(name, "real numbers", repr(value)))
-    if given.size == 0:
-        return given.astype(dtype)
     low, high = dtype_range(dtype)
-    wrong: list[Any] = []
-    with np.errstate(over="ignore", invalid="ignore"):
-        if is_whole(dtype):
-            if isinstance(value, list | tuple) and given.dtype == np.float64:
-                given = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
-            wrong = given[given % 1 != 0].tolist()
-            wrong = wrong or [x for x in (given.min(), given.max()) if not low <= int(x) <= high]
-            expected = f"whole numbers from {low} to {high}"
-        else:
-            if given.dtype == object:  # Python ints, which can exceed even float64.
-                wrong = [x for x in given.flat if sys.float_info.max < abs(x) < np.inf]
-                given = np.zeros(()) if wrong else given.astype(np.float64)
-            cast = given.astype(dtype)
-            wrong += given[np.isnan(cast) | (np.isinf(cast) & np.isfinite(given))].tolist()
-            expected = f"numbers from {low:g} to {high:g}"
-    if wrong:
-        fix = "Correct the value, or choose a dtype that holds it."
-        raise ValueError(mistake(name, f"{expected}, as {dtype} holds", wrong[0], fix))
-    return given.astype(dtype)
+    whole = is_whole(dtype)
+    span = f"whole numbers from {low} to {high}" if whole else f"numbers from {low:g} to {high:g}"
+    expected = f"{span}, as {dtype} holds"
+    fix = "Correct the value, or choose a dtype that holds it."
+    if whole and isinstance(value, list | tuple) and given.dtype == np.float64:
+        given = np.array(value, object)  # NumPy rounds a mix of small and huge ints.
+    if np.any(given != given):
+        raise ValueError(mistake(name, expected, np.nan, fix))
+    try:
+        if given.dtype == object and not whole:
+            given = given.astype(np.float64)
+        result = cast(given, dtype, name, fix, expected=expected)
+    except OverflowError:  # NumPy's way to refuse a Python number that doesn't fit.
+        raise ValueError(mistake(name, expected, show(given), fix)) from None
+    if np.any(result != result):  # Some 8-bit floats turn an infinity into a NaN.
+        raise ValueError(mistake(name, expected, show(given), fix))
+    return result
 
 
 def any_above(low: np.ndarray, high: np.ndarray) -> bool:
@@ -82,7 +73,7 @@ def any_above(low: np.ndarray, high: np.ndarray) -> bool:
 
 
 def saturate(bound: np.ndarray, dtype: Any) -> np.ndarray:
-    """Casts between whole types or between floats, stopping at the ends. Infinities stay."""
+    """Casts integers to integers, or floats to floats, clipping finite values to `dtype`."""
     if bound.dtype == dtype:
         return bound
     low, high = dtype_range(dtype)
@@ -107,11 +98,11 @@ def spans(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A spec's bounds in `dtype`, its own or the canonical one. Unbounded: all of `dtype`."""
+    """A spec's bounds in `dtype`, its own or the canonical one. Without any, those of `dtype`."""
     if not hasattr(spec, "minimum"):
-        least, most = dtype_range(dtype) if is_whole(dtype) else (-np.inf, np.inf)
-        if is_float(dtype) and not np.isinf(np.array(np.inf).astype(dtype)):
-            least, most = dtype_range(dtype)  # Some 8-bit floats have no infinity.
+        # Integers and some 8-bit floats have no infinity.
+        has_inf = not is_whole(dtype) and np.isinf(np.array(np.inf).astype(dtype))
+        least, most = (-np.inf, np.inf) if has_inf else dtype_range(dtype)
         return np.array(least).astype(dtype), np.array(most).astype(dtype)
     if dtype != spec.dtype:
         least, most = dtype_range(dtype)
@@ -122,12 +113,12 @@ def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.nda
 
 
 def with_rank(bound: np.ndarray, rank: int) -> np.ndarray:
-    """`bound` with leading axes of size 1, since strict rank promotion adds none for a batch."""
+    """`bound` with leading axes of size 1 up to `rank`, as strict rank promotion requires."""
     return bound.reshape((1,) * (rank - bound.ndim) + bound.shape)
 
 
 def outside(values: Any, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
-    """Which `values` are below `low`, and which above `high`. Whole types may differ.
+    """Which `values` are below `low`, and which above `high`. Integer dtypes may differ.
 
     The result is NumPy for NumPy values. A NaN is neither below nor above.
     """

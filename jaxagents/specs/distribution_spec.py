@@ -1,7 +1,7 @@
 """TF-Agents' `distribution_spec`: how to build a distribution from a network's outputs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,14 +11,18 @@ import numpy as np
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import pytree, serializable
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents.specs.classes import Spec
 from jaxagents.specs.nests import map_beside
+from jaxagents.specs.sampling import Seed
 
 __all__ = [
     "DistributionSpec",
     "deterministic_distribution_from_spec",
     "nested_distributions_from_specs",
 ]
+
+_TRACEABLE = jax.Array | np.ndarray | np.floating | float
 
 
 class DistributionSpec:
@@ -44,13 +48,13 @@ class DistributionSpec:
         builder: Callable[..., Any],
         input_params_spec: PyTree,
         sample_spec: PyTree,
-        **distribution_parameters: Any,
+        **distribution_parameters: object,
     ) -> None:
         self._builder = builder
         self._input_params_spec = input_params_spec
         self._sample_spec = sample_spec
         self._parameters = distribution_parameters
-        # Settled once, since transformations put arbitrary objects in place of the leaves.
+        # The leaves are chosen once, here: JAX may later put objects of any type in their place.
         self._traced = tuple(
             name
             for name, value in sorted(distribution_parameters.items())
@@ -77,7 +81,7 @@ class DistributionSpec:
         """The stored keywords."""
         return self._parameters
 
-    def build_distribution(self, **distribution_parameters: Any) -> Any:
+    def build_distribution(self, **distribution_parameters: object) -> Any:
         """Calls the builder with the stored keywords, overridden by the given ones."""
         return self.builder(**{**self._parameters, **distribution_parameters})
 
@@ -87,31 +91,39 @@ class DistributionSpec:
             f"input_params_spec={self.input_params_spec}, sample_spec={self.sample_spec})"
         )
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+    @property
+    def _child_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self._traced if name in self._parameters)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
         static = dict(self._parameters)
-        traced = {name: static.pop(name) for name in self._traced if name in static}
+        children = [static.pop(name) for name in self._child_names]
         fields = vars(self) | {"_parameters": static}
         del fields["_builder"], fields["_traced"]
         leaves, structure = jax.tree.flatten(fields)
-        typed = tuple((type(leaf), leaf) for leaf in leaves)  # Or 1 and True would be one key.
-        pairs = [(jax.tree_util.DictKey(name), value) for name, value in traced.items()]
-        return pairs, (self.builder, tuple(traced), structure, typed)
+        # With its type beside each leaf, the jit cache can tell 1 from True.
+        typed = tuple((type(leaf), leaf) for leaf in leaves)
+        return children, (self.builder, self._child_names, structure, typed)
 
     @classmethod
-    def _unflatten(cls, key: Any, values: Any) -> Self:
-        builder, names, structure, typed = key
+    def _unflatten(cls, static: Any, children: Any) -> Self:
+        builder, names, structure, typed = static
         spec = object.__new__(cls)
         vars(spec).update(structure.unflatten([leaf for _, leaf in typed]))
         spec._builder, spec._traced = builder, names
-        spec._parameters.update(zip(names, values, strict=True))
+        spec._parameters.update(zip(names, children, strict=True))
         return spec
 
 
-_TRACEABLE = jax.Array | np.ndarray | np.floating | float
-
-
 def _register(cls: type[DistributionSpec]) -> None:
-    jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+    """Like `pytree`, but the leaves' paths are `['loc']`, as released, and not `.loc`."""
+
+    def flatten_with_keys(spec: DistributionSpec) -> tuple[list[Any], Any]:
+        children, static = spec._flatten()
+        keys = map(jax.tree_util.DictKey, spec._child_names)
+        return list(zip(keys, children, strict=True)), static
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, cls._unflatten)
     serializable(cls)
 
 
@@ -123,9 +135,9 @@ _register(DistributionSpec)
 class Deterministic:
     """A point mass at `loc`, element by element, with the usual methods of a distribution."""
 
-    loc: Any
+    loc: ArrayLike
 
-    def sample(self, sample_shape: Any = (), seed: Any = None) -> jax.Array:
+    def sample(self, sample_shape: int | Sequence[int] = (), seed: Seed | None = None) -> jax.Array:
         """`loc`, repeated to `sample_shape + loc.shape`. It needs no seed."""
         loc = self.mode()
         return jnp.broadcast_to(loc, (*np.atleast_1d(sample_shape).tolist(), *loc.shape))
@@ -136,13 +148,13 @@ class Deterministic:
 
     mean = mode
 
-    def prob(self, value: Any) -> jax.Array:
+    def prob(self, value: ArrayLike) -> jax.Array:
         """1 where `value` equals `loc`, and 0 elsewhere."""
         # As in any distribution, `value` may have sample axes and a dtype of its own.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return (self.mode() == as_array(value, "value")).astype(float)
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: ArrayLike) -> jax.Array:
         """0 where `value` equals `loc`, and minus infinity elsewhere."""
         return jnp.log(self.prob(value))
 
@@ -151,7 +163,7 @@ class Deterministic:
         return jnp.zeros(self.mode().shape)
 
 
-def deterministic_distribution_from_spec(spec: Any) -> DistributionSpec:
+def deterministic_distribution_from_spec(spec: Spec) -> DistributionSpec:
     """The spec of a point mass whose `loc` has this `spec`.
 
     >>> from jaxagents.specs import TensorSpec
