@@ -37,7 +37,8 @@ def pytree(cls: C) -> C:
     """Registers a dataclass, or a class that says how to take it apart.
 
     Such a class has `_flatten() -> (children, static)`, a class method `_unflatten(static,
-    children)`, and `_child_names`. Checkpoints hold those names.
+    children)`, and `_child_names`. Checkpoints hold those names. Paths show them as attributes,
+    unless `_child_key` names another type of key.
     """
     kind: Any = cls
     if not hasattr(kind, "_flatten"):
@@ -45,7 +46,7 @@ def pytree(cls: C) -> C:
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
         children, static = node._flatten()
-        keys = map(jax.tree_util.GetAttrKey, node._child_names)
+        keys = map(getattr(cls, "_child_key", jax.tree_util.GetAttrKey), node._child_names)
         return list(zip(keys, children, strict=True)), static
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, kind._unflatten, kind._flatten)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import mistake
-from jaxagents._core.pytrees import pytree, serializable
+from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.specs.classes import Spec
 from jaxagents.specs.nests import map_beside
@@ -25,6 +25,7 @@ __all__ = [
 _TRACEABLE = jax.Array | np.ndarray | np.floating | float
 
 
+@pytree
 class DistributionSpec:
     """A builder of distributions, the spec of its inputs, and the spec of its samples.
 
@@ -39,9 +40,11 @@ class DistributionSpec:
         **distribution_parameters: Keywords to pass on every build.
     """
 
+    _child_key = jax.tree_util.DictKey
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _register(cls)
+        pytree(cls)
 
     def __init__(
         self,
@@ -113,21 +116,6 @@ class DistributionSpec:
         spec._builder, spec._traced = builder, names
         spec._parameters.update(zip(names, children, strict=True))
         return spec
-
-
-def _register(cls: type[DistributionSpec]) -> None:
-    """Like `pytree`, but the leaves' paths are `['loc']`, as released, and not `.loc`."""
-
-    def flatten_with_keys(spec: DistributionSpec) -> tuple[list[Any], Any]:
-        children, static = spec._flatten()
-        keys = map(jax.tree_util.DictKey, spec._child_names)
-        return list(zip(keys, children, strict=True)), static
-
-    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, cls._unflatten)
-    serializable(cls)
-
-
-_register(DistributionSpec)
 
 
 @pytree
