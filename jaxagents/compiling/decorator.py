@@ -13,7 +13,7 @@ from jaxagents.compiling.jitted import Jitted, check_options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# How many owners that allow no weak reference, such as named tuples, keep their compiled method.
+# Owners that allow no weak reference, such as named tuples, are kept alive: this many at most.
 _MAX_PINNED_OWNERS = 32
 
 
@@ -64,7 +64,7 @@ def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[
     if next(iter(inspect.signature(function).parameters), None) in ("self", "cls"):
         return _method(function, options)
     jitted = Jitted(function, options, is_method=False)
-    # What a partial has bound is no argument, so it is guarded like an owner.
+    # JAX does not trace what a partial has bound, so that is guarded like a method's owner.
     owner = function if isinstance(function, functools.partial) else None
 
     @functools.wraps(function, updated=())
@@ -78,21 +78,21 @@ def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[.
     """Compiles `function(self, ...)`: once for all NNX owners, and once for each other owner."""
     shared = Jitted(function, options, is_method=True)
     # Keyed by identity and kept here: owners may be unhashable, frozen, copied or pickled.
-    own: dict[int, Jitted] = {}
+    per_owner: dict[int, Jitted] = {}
     pinned: list[Any] = []
 
     def jitted_for(owner: Any) -> Jitted:
         if lifting.is_nnx(owner):
             return shared
-        if id(owner) not in own:
-            own[id(owner)] = Jitted(function, options, is_method=True)
+        if id(owner) not in per_owner:
+            per_owner[id(owner)] = Jitted(function, options, is_method=True)
             try:
-                weakref.finalize(owner, own.pop, id(owner))
+                weakref.finalize(owner, per_owner.pop, id(owner))
             except TypeError:
                 pinned.append(owner)
                 if len(pinned) > _MAX_PINNED_OWNERS:
-                    del own[id(pinned.pop(0))]
-        return own[id(owner)]
+                    del per_owner[id(pinned.pop(0))]
+        return per_owner[id(owner)]
 
     @functools.wraps(function, updated=())
     def compiled(owner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,41 +7,42 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.optional import is_nnx_type
 from jaxagents.compiling import lifting
 
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 # Loggers, meshes and the like fill caches when they are used, and hold no state of the user's.
-_OPAQUE_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "absl"}
+_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "absl"}
 _HEAP_TYPE = 1 << 9  # CPython's flag on a class that was made at run time
-_TRANSPARENT = (types.SimpleNamespace, collections.UserDict, collections.UserList)
+_USER_HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 _CHANGED = (
     "Compiled code would do that once and never again. Keep the state in an nnx.Variable of an "
     "nnx.Module, or pass it in and return it, or change it outside the compiled function."
 )
-_STALE = (
-    "Its weights would be read once and go stale. Make whatever holds it an nnx.Module, with it "
-    "as an attribute, or pass it as an argument to a function that holds none."
+_MAKE_MODULE = (
+    "Make whatever holds it an nnx.Module, with it as an attribute, or pass it as an argument to a "
+    "function that holds none."
 )
 
 
 def _is_opaque(value: Any) -> bool:
-    if isinstance(value, _TRANSPARENT):
+    """Whether the attributes of `value` belong to a library, and are left unwatched."""
+    if isinstance(value, _USER_HOLDERS):
         return False
     if isinstance(value, type | jax.Array) or is_nnx_type(type(value), "Variable"):
         return True
     package = str(type(value).__module__).partition(".")[0]
     if package == "builtins":  # also claimed by a user's class that was defined in `exec`
         return not type(value).__flags__ & _HEAP_TYPE
-    return package in _OPAQUE_PACKAGES
+    return package in _LIBRARIES
 
 
 def _slots(value: Any) -> dict[str, Any]:
@@ -55,68 +56,53 @@ def _slots(value: Any) -> dict[str, Any]:
     }
 
 
-class _Attributes:
-    """An object's attributes as they were, in its dict and its slots."""
-
-    def __init__(self, path: str, value: Any) -> None:
-        self.path, self.value, self.before = path, value, self._read(value)
-
-    @staticmethod
-    def _read(value: Any) -> dict[str, Any]:
-        attributes = dict(getattr(value, "__dict__", {}))
-        for name, slot in _slots(value).items():
-            with contextlib.suppress(AttributeError):
-                attributes[name] = slot.__get__(value)
-        return attributes
-
-    def undo(self) -> list[str]:
-        """Puts them back, and returns the paths of those that had changed."""
-        before, now, slots = self.before, self._read(self.value), _slots(self.value)
-        changed = [
-            name
-            for name in before | now
-            if name not in before or name not in now or before[name] is not now[name]
-        ]
-        for name in changed:
-            if name not in before:
-                object.__delattr__(self.value, name)
-            elif name in slots:
-                slots[name].__set__(self.value, before[name])
-            else:
-                vars(self.value)[name] = before[name]
-        return [f"{self.path}.{name}" for name in changed]
+def _attributes(value: Any) -> dict[str, Any]:
+    """A copy of an object's attributes, from its dict and its slots."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name, slot in _slots(value).items():
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    return attributes
 
 
-class _Items:
-    """A container's items as they were."""
-
-    def __init__(self, path: str, value: Any) -> None:
-        self.path, self.value, self.before = path, value, self._read(value)
-
-    @staticmethod
-    def _read(value: Any) -> list[Any]:
-        if isinstance(value, np.ndarray):
-            return [value.tobytes()]
-        return [x for pair in value.items() for x in pair] if isinstance(value, dict) else [*value]
-
-    def undo(self) -> list[str]:
-        """Puts them back, and returns the container's path if they had changed."""
-        value, before, now = self.value, self.before, self._read(self.value)
-        if isinstance(value, np.ndarray):
-            if now == before:
-                return []
-            value[...] = np.frombuffer(before[0], value.dtype).reshape(value.shape)
-            return [self.path]
-        if len(now) == len(before) and all(map(operator.is_, now, before)):
-            return []
-        value.clear()
-        if isinstance(value, dict):
-            value.update(dict(zip(before[::2], before[1::2], strict=True)))
-        elif isinstance(value, set):
-            value.update(before)
+def _restore_attributes(path: str, value: Any, before: dict[str, Any]) -> list[str]:
+    """Puts them back, and returns the paths of those that had changed."""
+    now, slots, missing = _attributes(value), _slots(value), object()
+    changed = [n for n in before | now if before.get(n, missing) is not now.get(n, missing)]
+    for name in changed:
+        if name not in before:
+            object.__delattr__(value, name)
+        elif name in slots:
+            slots[name].__set__(value, before[name])
         else:
-            value.extend(before)
-        return [self.path]
+            vars(value)[name] = before[name]
+    return [f"{path}.{name}" for name in changed]
+
+
+def _items(value: Any) -> list[Any]:
+    """A container's items. A dict's keys and values take turns."""
+    return [x for pair in value.items() for x in pair] if isinstance(value, dict) else [*value]
+
+
+def _restore_items(path: str, value: Any, before: list[Any]) -> list[str]:
+    now = _items(value)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return []
+    value.clear()
+    if isinstance(value, dict):
+        value.update(dict(zip(before[::2], before[1::2], strict=True)))
+    elif isinstance(value, set):
+        value.update(before)
+    else:
+        value.extend(before)
+    return [path]
+
+
+def _restore_array(path: str, value: np.ndarray, before: bytes) -> list[str]:
+    if value.tobytes() == before:
+        return []
+    value[...] = np.frombuffer(before, value.dtype).reshape(value.shape)
+    return [path]
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -138,41 +124,64 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
                     yield f"{path}.{name}", item
 
 
-def _record(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Any]:
-    """Records all that can change under `roots`, and refuses NNX state that is not `lifted`."""
-    records: list[_Attributes | _Items] = []
+def _stale(path: str, value: Any, fix: str) -> TypeError:
+    """The error for an NNX object that compiled code would take for a constant."""
+    found = f"a {type(value).__name__} held by something else"
+    fix = f"Its weights would be read once and go stale. {fix}"
+    return TypeError(mistake(path, "NNX objects to be passed in", found, fix))
+
+
+def refuse_held_modules(function: Any, name: str, fix: str) -> None:
+    """Refuses a callable that wraps an NNX module, is bound to one, or has one on its owner.
+
+    Unlike `unchanged` it looks into no container, so it is cheap enough for every call.
+    """
+    if isinstance(function, functools.partial):
+        for part in (function.func, *function.args, *function.keywords.values()):
+            refuse_held_modules(part, name, fix)
+        return
+    owner = getattr(function, "__self__", function)
+    if owner is function and hasattr(function, "__wrapped__"):
+        refuse_held_modules(function.__wrapped__, name, fix)
+    for part in (owner, *getattr(owner, "__dict__", {}).values()):
+        if is_nnx_type(type(part), "Module", "Variable") and not is_traced(part):
+            raise _stale(name, part, fix)
+
+
+def _watch(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Callable[[], list[str]]]:
+    """Returns calls that undo any change under `roots`. Refuses NNX state that is not `lifted`."""
+    undos: list[Callable[[], list[str]]] = []
     seen: dict[tuple[int, bool], Any] = {}
-    # `fresh` says that the trace reaches this value through NNX copies and containers alone.
+    # `copied`: only NNX objects and pytrees lead to this value, so the trace sees a copy of it.
     queue = collections.deque((path, value, True) for path, value in roots)
     while queue:
-        path, value, fresh = queue.popleft()
-        if (id(value), fresh) in seen:
+        path, value, copied = queue.popleft()
+        if (id(value), copied) in seen:
             continue
-        seen[id(value), fresh] = value
+        seen[id(value), copied] = value
         if lifting.is_nnx(value):
-            if not (fresh and id(value) in lifted) and lifting.has_state(value):
-                found = f"a {type(value).__name__} held by something else"
-                expected = "NNX objects only as the owner, the arguments or parts of those"
-                raise TypeError(mistake(path, expected, found, _STALE))
+            if not (copied and id(value) in lifted) and lifting.has_state(value):
+                raise _stale(path, value, _MAKE_MODULE)
         elif inspect.ismethod(value):
             if (
                 value.__func__ in lifting.COMPILED_METHODS
-                and id(lifting.current(value.__self__)) in lifted
+                and id(lifting.traced_copy(value.__self__)) in lifted
             ):
                 continue
-            fresh = False
+            copied = False
         elif jax.tree_util.all_leaves([value]):
-            fresh = False
-        if isinstance(value, _CONTAINERS) or (
-            type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
-        ):
-            records.append(_Items(path, value))
+            copied = False
+        if isinstance(value, _CONTAINERS):
+            undos.append(functools.partial(_restore_items, path, value, _items(value)))
+        elif type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
+            undos.append(functools.partial(_restore_array, path, value, value.tobytes()))
         children = list(_children(path, value))
         if not _is_opaque(value):
-            records.append(attributes := _Attributes(path, value))
-            children += [(f"{path}.{name}", item) for name, item in attributes.before.items()]
-        queue.extend((*child, fresh) for child in children)
-    return records
+            attributes = _attributes(value)
+            undos.append(functools.partial(_restore_attributes, path, value, attributes))
+            children += [(f"{path}.{name}", item) for name, item in attributes.items()]
+        queue.extend((*child, copied) for child in children)
+    return undos
 
 
 @contextlib.contextmanager
@@ -181,11 +190,11 @@ def unchanged(name: str, roots: Iterable[tuple[str, Any]], lifted: list[Any]) ->
 
     `lifted` are the NNX objects whose copies the trace may change instead.
     """
-    records = _record(roots, {id(node) for node in lifted})
+    undos = _watch(roots, {id(node) for node in lifted})
     try:
         yield
     finally:
-        changed = [path for record in records for path in record.undo()]
+        changed = [path for undo in undos for path in undo()]
     if changed:
         found = f"that {name} changes {'it' if len(changed) == 1 else 'them'}"
         raise TypeError(mistake(", ".join(changed), "no change while compiling", found, _CHANGED))

@@ -30,7 +30,7 @@ _TENSORFLOW_OPTIONS = {
 
 # The owner and the NNX objects of the call in progress. Only a trace reads them, and as
 # arguments they would be kept alive by the jit cache.
-_CALL: ContextVar[tuple[Any, lifting.Outside | None]] = ContextVar("call")
+_CALL: ContextVar[tuple[Any, lifting.Originals | None]] = ContextVar("call")
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -65,18 +65,18 @@ class Jitted:
         name = getattr(function, "__name__", type(function).__name__)
 
         def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            owner, outside = _CALL.get()
+            owner, originals = _CALL.get()
             roots = [("self" if is_method else name, owner)]
             roots += [*named_leaves(args, "args"), *named_leaves(kwargs, "kwargs")]
 
             def run(owner: Any, args: Any, kwargs: Any) -> Any:
                 return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
 
-            if state is None or outside is None:
+            if state is None or originals is None:
                 with unchanged(name, roots, []):
                     return run(owner, args, kwargs), None
-            with unchanged(name, roots + outside.named_arguments(), outside.nodes):
-                return outside.run_on_copies(state, run, args, kwargs)
+            with unchanged(name, roots + originals.named_arguments(), originals.nodes):
+                return originals.run_on_copies(state, run, args, kwargs)
 
         # jax.jit reads the signature to match argument numbers with names.
         parameters = list(inspect.signature(function).parameters.values())
@@ -88,13 +88,16 @@ class Jitted:
         self._jitted = jax.jit(traced, **_shifted(options))
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (lifting.is_nnx(owner) or lifting.holds_nnx((args, kwargs))):
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=lifting.is_nnx)
+        if not (lifting.is_nnx(owner) or any(map(lifting.is_nnx, leaves))):
             return self._call(owner, None, None, args, kwargs)[0]
-        with lifting.lifted(owner, args, kwargs) as (outside, state, args, kwargs):
-            return outside.write_back(*self._call(outside.owner, outside, state, args, kwargs))
+        with lifting.lifted(owner, args, kwargs) as (originals, state, args, kwargs):
+            return originals.write_back(
+                *self._call(originals.owner, originals, state, args, kwargs)
+            )
 
-    def _call(self, owner: Any, outside: Any, state: Any, args: Any, kwargs: Any) -> Any:
-        token = _CALL.set((owner, outside))
+    def _call(self, owner: Any, originals: Any, state: Any, args: Any, kwargs: Any) -> Any:
+        token = _CALL.set((owner, originals))
         try:
             return self._jitted(state, *args, **kwargs)
         finally:

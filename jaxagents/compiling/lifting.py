@@ -1,6 +1,7 @@
 """Taking Flax NNX objects through `jax.jit`, and writing back only what changed.
 
 `nnx.jit` writes every variable back, which a closed-over module forbids under `vmap` or `grad`.
+Lifting an object means passing its arrays in as arguments, and tracing a copy built from them.
 NNX is imported only once one of its objects is met; `is_nnx_type` says why.
 """
 
@@ -21,7 +22,7 @@ from jaxagents._core.types import PyTree
 
 State = tuple[Any, list[Any]]  # a graph's structure, and its arrays
 
-# A module may hold these bound to itself: under a trace they follow it to its copy.
+# A module may store one of these bound to itself: under a trace, it acts on the module's copy.
 COMPILED_METHODS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 _TAG = "jaxagents.function_in_tf1"
@@ -38,11 +39,6 @@ def is_nnx(value: Any) -> bool:
     return _is_nnx_type(type(value))  # type: ignore[arg-type]
 
 
-def holds_nnx(tree: PyTree) -> bool:
-    """Whether an NNX object is anywhere in `tree`."""
-    return any(map(is_nnx, jax.tree.leaves(tree, is_leaf=is_nnx)))
-
-
 def has_state(node: Any) -> bool:
     """Whether an NNX object holds any array."""
     from flax import nnx
@@ -50,7 +46,7 @@ def has_state(node: Any) -> bool:
     return bool(jax.tree.leaves(nnx.state([node])))
 
 
-def current(node: Any) -> Any:
+def traced_copy(node: Any) -> Any:
     """The copy that stands for `node` in the trace under way, or else `node` itself."""
     copies = _COPIES.get({})
     while id(node) in copies:
@@ -60,7 +56,7 @@ def current(node: Any) -> Any:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     """Marks the place of an NNX object that travels apart from its tree."""
 
     index: int
@@ -72,21 +68,21 @@ def _take_out(tree: PyTree, objects: list[Any]) -> PyTree:
     def take(leaf: Any) -> Any:
         if not is_nnx(leaf):
             return leaf
-        objects.append(current(leaf))
-        return _Slot(len(objects) - 1)
+        objects.append(traced_copy(leaf))
+        return _Placeholder(len(objects) - 1)
 
     return jax.tree.map(take, tree, is_leaf=is_nnx)
 
 
 def _put_back(tree: PyTree, objects: list[Any]) -> PyTree:
     return jax.tree.map(
-        lambda leaf: objects[leaf.index] if isinstance(leaf, _Slot) else leaf,
+        lambda leaf: objects[leaf.index] if isinstance(leaf, _Placeholder) else leaf,
         tree,
-        is_leaf=lambda leaf: isinstance(leaf, _Slot),
+        is_leaf=lambda leaf: isinstance(leaf, _Placeholder),
     )
 
 
-class _Contents:
+class _Snapshot:
     """What a tree holds, by identity and no deeper than the next NNX object."""
 
     structure: Any
@@ -95,7 +91,7 @@ class _Contents:
         self.leaves, self.structure = jax.tree.flatten(tree, is_leaf=is_nnx)
 
     def differs(self, tree: PyTree) -> bool:
-        now = _Contents(tree)
+        now = _Snapshot(tree)
         return now.structure != self.structure or any(map(operator.is_not, now.leaves, self.leaves))
 
 
@@ -109,7 +105,7 @@ def _mark_arrays_as_data(node: Any) -> None:
 
     if isinstance(node, nnx.Pytree):
         for name, value in list(vars(node).items()):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in _Contents(value).leaves):
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in _Snapshot(value).leaves):
                 setattr(node, name, nnx.data(value))
 
 
@@ -121,12 +117,12 @@ class _Metadata:
 
 class _Changes(NamedTuple):
     values: dict[int, Any]  # the new values of variables, by their place among the nodes
-    metadata: dict[int, _Metadata]  # of the variables in `graph`, which Flax does not write back
+    metadata: dict[int, _Metadata]  # of the variables in `graph`: Flax does not write it back
     graph: State  # the NNX objects in the result, then those whose attributes changed
 
 
 @dataclasses.dataclass
-class Outside:
+class Originals:
     """The caller's own objects, for the length of one call."""
 
     owner: Any
@@ -137,7 +133,7 @@ class Outside:
         """The NNX objects among the arguments, with their paths."""
         args, kwargs = self.arguments
         leaves = *named_leaves(args, "args", is_nnx), *named_leaves(kwargs, "kwargs", is_nnx)
-        return [(path, current(leaf)) for path, leaf in leaves if is_nnx(leaf)]
+        return [(path, traced_copy(leaf)) for path, leaf in leaves if is_nnx(leaf)]
 
     def run_on_copies(
         self, state: State, run: Callable[..., Any], args: PyTree, kwargs: PyTree
@@ -149,8 +145,8 @@ class Outside:
             owner, objects = merging.unflatten(*state)
             copies = [merging.index_ref[i] for i in range(len(self.nodes))]
         variables = {i: copy for i, copy in enumerate(copies) if isinstance(copy, nnx.Variable)}
-        values = {i: _Contents(variable.get_raw_value()) for i, variable in variables.items()}
-        attributes = [(copy, _Contents(_attributes(copy))) for copy in copies if is_nnx(copy)]
+        values = {i: _Snapshot(variable.get_raw_value()) for i, variable in variables.items()}
+        attributes = [(copy, _Snapshot(_attributes(copy))) for copy in copies if is_nnx(copy)]
 
         stand_ins = {
             id(node): copy for node, copy in zip(self.nodes, copies, strict=True) if is_nnx(node)
@@ -194,11 +190,11 @@ class Outside:
 
 
 @contextlib.contextmanager
-def lifted(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[Outside, State, Any, Any]]:
+def lifted(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[Originals, State, Any, Any]]:
     """Splits the NNX objects off a call as one graph, so that what they share stays shared."""
     from flax import nnx
 
-    owner = current(owner)
+    owner = traced_copy(owner)
     objects: list[Any] = []
     bare_args, bare_kwargs = _take_out((args, kwargs), objects)
     with nnx.update_context(_TAG):
@@ -206,4 +202,4 @@ def lifted(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[Outside, State,
             graph = (owner if is_nnx(owner) else None, objects)
             state = splitting.flatten(graph, with_paths=False)
             nodes = list(splitting.ref_index)
-        yield Outside(owner, (args, kwargs), nodes), state, bare_args, bare_kwargs
+        yield Originals(owner, (args, kwargs), nodes), state, bare_args, bare_kwargs

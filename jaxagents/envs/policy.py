@@ -1,8 +1,7 @@
 """The policy's side of collection, which every collector shares."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,11 +11,11 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
-from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.errors import mistake
 from jaxagents._core.masking import mask
-from jaxagents._core.optional import is_nnx_type
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
+from jaxagents.compiling.guard import refuse_held_modules
 from jaxagents.specs.nests import beside
 
 
@@ -60,27 +59,11 @@ def next_timestep(observation: PyTree, is_first: Any, valid: Any, row: dict[str,
 
 def check_policy(policy: Policy) -> None:
     """A policy is compiled once, so it cannot own weights that change in place."""
-    for part in _parts(policy):
-        if is_nnx_type(type(part), "Module", "Variable") and not is_traced(part):
-            found = f"one that holds an NNX {type(part).__name__}, whose weights would go stale"
-            fix = "Pass the module as policy_state, to a function or a static method."
-            raise TypeError(mistake("policy", "a plain function", found, fix))
+    fix = "Pass the module as policy_state, to a function or a static method."
+    refuse_held_modules(policy, "policy", fix)
     if not (callable(policy) and isinstance(policy, Hashable)):
         fix = "Keep what changes in policy_state."
         raise TypeError(mistake("policy", "a hashable function", type(policy).__name__, fix))
-
-
-def _parts(policy: Any) -> Iterator[Any]:
-    """A policy, what it wraps or has bound, and the attributes of its owner."""
-    if isinstance(policy, partial):
-        for part in (policy.func, *policy.args, *policy.keywords.values()):
-            yield from _parts(part)
-        return
-    owner = getattr(policy, "__self__", policy)
-    if owner is policy and hasattr(policy, "__wrapped__"):
-        yield from _parts(policy.__wrapped__)
-    yield owner
-    yield from getattr(owner, "__dict__", {}).values()
 
 
 def act(
