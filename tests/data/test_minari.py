@@ -234,6 +234,8 @@ def test_long_episodes_are_exact_or_refused(root):
         ({"actions": np.full(3, 2**40)}, "actions: expected values that fit int32"),
         ({"actions": np.full(3, 0.5)}, "actions: expected values that fit int32"),
         ({"rewards": np.full(3, 1e300)}, "rewards: expected values that fit float32"),
+        ({"rewards": np.full(3, 2**24 + 1)}, "rewards: expected values that fit float32"),
+        ({"actions": np.full(3, 1 + 0j)}, "actions: expected real numbers"),
         ({"terminations": np.array([0, 1, 0])}, "terminations: .* one at step 1 of 3"),
         ({"truncations": np.array([0, 0, 2])}, "truncations: .* found 2"),
         ({"truncations": np.zeros(1, bool)}, "truncations: expected shape"),

@@ -1,4 +1,4 @@
-"""Writing a data set's files where nobody looks yet, and proving that the disk holds them."""
+"""Writing a data set's files to a hidden folder, and checking that they read back."""
 
 import errno
 import io
@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
-from jaxagents.data.minari.files import METADATA, read_episodes, read_metadata
+from jaxagents.data.minari.files import METADATA, EpisodeFiles, is_image
 from jaxagents.data.minari.runs import Runs
-from jaxagents.data.minari.spaces import is_image, map_space
+from jaxagents.data.minari.spaces import map_space
 
 _SPARE_BYTES = 2**20
 _HDF5_ARRAY_BYTES = 3 * 2**10  # HDF5's index and header for one array of one episode
@@ -23,28 +23,21 @@ _ARROW_EPISODE_BYTES = 3 * 2**12  # a folder and two files, each of at least one
 
 
 def write_draft(
-    minari: Any,
-    folder: Path,
-    dataset_id: str,
-    runs: Runs,
-    spaces: list[Any],
-    data_format: str,
-    jpeg_encoding: bool,
+    minari: Any, folder: Path, dataset_id: str, runs: Runs, spaces: list[Any], **options: Any
 ) -> None:
     """Fills `folder` with the runs. If it returns, they were read back from there unchanged."""
     name = f"data set {dataset_id!r}"
-    _require_room(folder.parent, name, _known_bytes(runs, spaces, data_format, jpeg_encoding))
+    _require_room(folder.parent, name, _estimate_bytes(runs, spaces, **options))
     storages = minari.dataset.minari_storage.MinariStorage
-    options = {"data_format": data_format, "jpeg_encoding": jpeg_encoding}
     storages.new(folder, *spaces, **options)
-    # Opened anew, to write for the spaces that readers see: to them every Discrete is int64.
+    # Reopened, to get the spaces as readers will see them: there every Discrete is int64.
     storage = storages.read(folder)
 
     def buffers() -> Iterator[Any]:
         for episode in runs.episodes(storage.observation_space, storage.action_space):
             # h5py can crash on a full disk, and others may be filling this one too.
             size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(episode))
-            size *= 2 if data_format == "hdf5" else 1  # HDF5 pads arrays to whole chunks.
+            size *= 2 if storage.FORMAT == "hdf5" else 1  # HDF5 pads arrays to whole chunks.
             _require_room(folder, f"episode {episode['id']} of {name}", size)
             yield minari.data_collector.EpisodeBuffer(**episode)
 
@@ -73,20 +66,20 @@ def write_draft(
         raise OSError(errno.EIO, f"{message} Cause: {error.__cause__ or error}") from error
 
 
-def _known_bytes(runs: Runs, spaces: list[Any], data_format: str, jpeg_encoding: bool) -> int:
-    """About what the files will take, without what is compressed: its size is not known yet."""
+def _estimate_bytes(runs: Runs, spaces: list[Any], data_format: str, jpeg_encoding: bool) -> int:
+    """Roughly the size of the files. Compressed data is left out, as its size is not known yet."""
 
     def row_bytes(_: str, space: Any) -> int:
         if jpeg_encoding and is_image(space):
             return 0
         return int(np.prod(space.shape)) * space.dtype.itemsize
 
-    seen, action = (jax.tree.leaves(map_space(row_bytes, space, "")) for space in spaces)
-    row = [*seen, *action, runs.reward_dtype.itemsize, 1, 1]
+    observation, action = (jax.tree.leaves(map_space(row_bytes, space, "")) for space in spaces)
+    row = [*observation, *action, runs.reward_dtype.itemsize, 1, 1]
     episodes, steps = len(runs.lengths), int(runs.lengths.sum())
-    arrays = 0 if data_format == "parquet" else steps * sum(row) + episodes * sum(seen)
-    upkeep = len(row) * _HDF5_ARRAY_BYTES if data_format == "hdf5" else _ARROW_EPISODE_BYTES
-    return arrays + episodes * upkeep
+    arrays = 0 if data_format == "parquet" else steps * sum(row) + episodes * sum(observation)
+    overhead = len(row) * _HDF5_ARRAY_BYTES if data_format == "hdf5" else _ARROW_EPISODE_BYTES
+    return arrays + episodes * overhead
 
 
 def _require_room(folder: Path, subject: str, size: int) -> None:
@@ -120,13 +113,12 @@ def _compare_episodes(storage: Any, dataset_id: str, runs: Runs) -> None:
         if not np.array_equal(stored, due, equal_nan=True):
             raise ValueError(f"{path} differ.")
 
-    ids = np.arange(len(runs.lengths))
-    for number, metadata in enumerate(read_metadata(storage, dataset_id, ids)):
+    spaces = {"observations": storage.observation_space, "actions": storage.action_space}
+    files, ids = EpisodeFiles(storage, dataset_id), np.arange(len(runs.lengths))
+    for number, metadata in enumerate(files.metadata(ids)):
         due = {"id": number, "total_steps": runs.lengths[number]}
         _compare_metadata(f"episode {number}", metadata, due)
-    spaces = {"observations": storage.observation_space, "actions": storage.action_space}
-    written = runs.episodes(*spaces.values())
-    for stored, due in zip(read_episodes(storage, dataset_id, ids), written, strict=True):
+    for stored, due in zip(files.episodes(ids), runs.episodes(*spaces.values()), strict=True):
         subject = f"episode {due['id']}"
         for key, space in spaces.items():
             map_space(compare, space, f"{subject}: {key}", stored[key], due[key])

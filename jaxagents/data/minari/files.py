@@ -9,30 +9,26 @@ import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
-from jaxagents.data.minari.spaces import PACKAGE
-from jaxagents.history.fields import Fields
 
+PACKAGE = "minari[hdf5,arrow,create]"
+# Arrow splits a table every 2**15 rows, and Minari takes each piece for an episode.
+ARROW_STEPS = 2**15 - 1
 METADATA = "metadata.json"
 _HDF5 = "main_data.hdf5"
 # Opening an HDF5 file is slow, and keeping it open grows its cache.
 _HDF5_EPISODES = 64
 
 
-def episode_name(name: str, episode_id: int) -> str:
-    """An episode as errors name it."""
-    return f"episode {episode_id} of {name!r}"
+def is_image(space: Any) -> bool:
+    """Whether Minari stores this leaf as JPEG under `jpeg_encoding`."""
+    storage = import_optional("minari.dataset.minari_storage", "Minari data", PACKAGE)
+    return storage.is_image_space(space)
 
 
 def damaged(*paths: Path) -> str:
     """The repair for files that are unreadable, or that disagree with the rest."""
     listed = " and ".join(map(str, paths))
     return f"Check {listed}. If the data set is damaged, delete it and record or fetch it again."
-
-
-def length_file(storage: Any, episode_id: int) -> Path:
-    """The file that holds an episode's own metadata."""
-    rows = _rows_path(storage, episode_id)
-    return rows if storage.FORMAT == "hdf5" else rows / METADATA
 
 
 def open_dataset(dataset: Any, purpose: str) -> Any:
@@ -54,65 +50,68 @@ def open_dataset(dataset: Any, purpose: str) -> Any:
         metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
         counts = {key: metadata[key] for key in ("total_episodes", "total_steps")}
         lacks_rows = metadata["data_format"] == "hdf5" and not (folder / _HDF5).exists()
-    for key, count in counts.items():
-        _count(count, key, subject, folder / METADATA)
+    for key in counts:
+        _count(counts, key, subject, folder / METADATA)
     with _reading(subject, folder / (_HDF5 if lacks_rows else METADATA)):
         return minari.MinariDataset(folder)
 
 
-def read_episodes(storage: Any, name: str, ids: np.ndarray) -> Iterator[Fields]:
-    """The episodes with these ids as Minari decodes them, one at a time."""
-    return _fetch(storage, name, ids, storage.get_episodes, _rows_path)
+class EpisodeFiles:
+    """Reads episodes by id from the Minari `storage` of the data set `name`."""
+
+    def __init__(self, storage: Any, name: str) -> None:
+        self.storage, self.name = storage, name
+        self.is_hdf5 = storage.FORMAT == "hdf5"
+        self.metadata_path = storage.data_path / METADATA
+
+    def subject(self, episode_id: int) -> str:
+        """An episode as errors name it."""
+        return f"episode {episode_id} of {self.name!r}"
+
+    def rows_path(self, episode_id: int) -> Path:
+        return self.storage.data_path / (_HDF5 if self.is_hdf5 else str(episode_id))
+
+    def length_path(self, episode_id: int) -> Path:
+        return self.rows_path(episode_id) / ("" if self.is_hdf5 else METADATA)
+
+    def episodes(self, ids: np.ndarray) -> Iterator[dict[str, Any]]:
+        """The episodes as Minari decodes them, one at a time."""
+        return self._read(ids, self.storage.get_episodes, self.rows_path)
+
+    def metadata(self, ids: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Each episode's own metadata."""
+        return self._read(ids, self.storage.get_episode_metadata, self.length_path)
+
+    def lengths(self, ids: np.ndarray) -> Iterator[int]:
+        """Each episode's steps, by its own metadata."""
+        for each, metadata in zip(ids, self.metadata(ids), strict=True):
+            yield _count(metadata, "total_steps", self.subject(each), self.length_path(each))
+
+    def _read(
+        self, ids: np.ndarray, get: Callable[..., Iterable[Any]], path_of: Callable[[int], Path]
+    ) -> Iterator[dict[str, Any]]:
+        # Asked for several at once, Arrow storage can give one episode's rows another's id.
+        size = _HDF5_EPISODES if self.is_hdf5 else 1
+        for start in range(0, len(ids), size):
+            group = ids[start : start + size].tolist()
+            # The data set's metadata may be at fault too: it says which episodes exist.
+            with _reading(self.subject(group[0]), path_of(group[0]), self.metadata_path):
+                items = ({**item} for item in get(group))  # `**` refuses all but a mapping.
+            for each in group:
+                with _reading(self.subject(each), path_of(each), self.metadata_path):
+                    if (item := next(items, None)) is None:
+                        raise LookupError("no rows")
+                yield item
+            with _reading(self.subject(group[-1]), path_of(group[-1])):
+                if next(items, None) is not None:
+                    raise LookupError("more than one table of rows")
 
 
-def read_metadata(storage: Any, name: str, ids: np.ndarray) -> Iterator[Fields]:
-    """Each episode's own metadata."""
-
-    def get(group: list[int]) -> Iterator[Fields]:
-        return ({**each} for each in storage.get_episode_metadata(group))  # Only a dict passes.
-
-    return _fetch(storage, name, ids, get, length_file)
-
-
-def read_lengths(storage: Any, name: str, ids: np.ndarray) -> Iterator[int]:
-    """Each episode's steps, by its own metadata."""
-    for each, metadata in zip(ids, read_metadata(storage, name, ids), strict=True):
-        subject, path = episode_name(name, each), length_file(storage, each)
-        yield _count(metadata.get("total_steps"), "total_steps", subject, path)
-
-
-def _rows_path(storage: Any, episode_id: int) -> Path:
-    return storage.data_path / (_HDF5 if storage.FORMAT == "hdf5" else str(episode_id))
-
-
-def _count(value: Any, key: str, subject: str, path: Path) -> int:
+def _count(metadata: dict[str, Any], key: str, subject: str, path: Path) -> int:
+    value = metadata.get(key)
     if not isinstance(value, int | np.integer) or not 0 <= value < 2**48:
         raise ValueError(mistake(subject, f"a count as its {key}", repr(value), damaged(path)))
     return int(value)
-
-
-def _fetch(
-    storage: Any,
-    name: str,
-    ids: np.ndarray,
-    get: Callable[[list[int]], Iterable[Fields]],
-    path_of: Callable[[Any, int], Path],
-) -> Iterator[Fields]:
-    # Asked for several at once, Arrow storage can give one episode's rows another's id.
-    size = _HDF5_EPISODES if storage.FORMAT == "hdf5" else 1
-    described = storage.data_path / METADATA  # It says which episodes exist, and how to decode.
-    for start in range(0, len(ids), size):
-        group = ids[start : start + size].tolist()
-        with _reading(episode_name(name, group[0]), path_of(storage, group[0]), described):
-            items = iter(get(group))
-        for each in group:
-            with _reading(episode_name(name, each), path_of(storage, each), described):
-                if (item := next(items, None)) is None:
-                    raise LookupError("no rows")
-            yield item
-        with _reading(episode_name(name, group[-1]), path_of(storage, group[-1])):
-            if next(items, None) is not None:
-                raise LookupError("more than one table of rows")
 
 
 @contextlib.contextmanager

@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import chex
 import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.optional import import_optional
 from jaxagents.data.iterators.base import never_cut_short
-from jaxagents.data.minari.episodes import Episodes
+from jaxagents.data.minari.episodes import EpisodeReader
 from jaxagents.history.steps import Steps
 
 if TYPE_CHECKING:
@@ -36,10 +37,10 @@ def from_minari(dataset: MinariDataset | str) -> Steps:
         ValueError: A file is damaged, an episode disagrees with its metadata or its spaces, or a
             space is not numeric.
     """
-    episodes = Episodes(dataset, "from_minari")
+    episodes = EpisodeReader(dataset, "from_minari")
     tqdm = import_optional("tqdm", "from_minari").tqdm
     count = len(episodes.ids)
-    with tqdm(desc=episodes.name, total=count, unit="episode", delay=_QUIET_SECONDS) as bar:
+    with tqdm(desc=episodes.files.name, total=count, unit="episode", delay=_QUIET_SECONDS) as bar:
         fields = episodes.read(0, count, int(episodes.lengths.sum()), bar.update)
     # Nobody else holds these arrays, so they need not be copied as `Steps` would.
     return Steps(**jax.device_put(fields))
@@ -57,32 +58,34 @@ def stream_minari(dataset: MinariDataset | str, *, capacity: int) -> Iterable[St
         capacity: The rows in a chunk: at least the length of the longest episode.
     """
     capacity = static_int(capacity, "capacity", minimum=1)
-    episodes = Episodes(dataset, "stream_minari")
+    episodes = EpisodeReader(dataset, "stream_minari")
     if episodes.lengths.max(initial=0) > capacity:
         longest = np.argmax(episodes.lengths)
-        subject = episodes.subject(episodes.ids[longest])
+        subject = episodes.files.subject(episodes.ids[longest])
         expected = f"room for the {episodes.lengths[longest]} steps of {subject}"
         raise ValueError(mistake("capacity", expected, capacity, "Raise it: episodes stay whole."))
     return _Chunks(episodes, capacity)
 
 
 class _Chunks:
-    """Unlike a generator, this is not silently empty in the second epoch."""
+    """Chunks that can be looped over again. A generator would be empty in the second epoch."""
 
-    def __init__(self, episodes: Episodes, capacity: int) -> None:
+    def __init__(self, episodes: EpisodeReader, capacity: int) -> None:
         self._episodes, self._capacity = episodes, capacity
-        before = np.concatenate([[0], np.cumsum(episodes.lengths)])
+        # A longer episode would keep the loop below from advancing.
+        chex.assert_scalar_in(int(episodes.lengths.max(initial=0)), 0, capacity)
+        first_rows = np.concatenate([[0], np.cumsum(episodes.lengths)])
         self._cuts = [0]
         while (start := self._cuts[-1]) < len(episodes.ids):
-            self._cuts.append(int(np.searchsorted(before, before[start] + capacity, "right")) - 1)
+            self._cuts.append(
+                int(np.searchsorted(first_rows, first_rows[start] + capacity, "right")) - 1
+            )
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
     def __iter__(self) -> Iterator[Steps]:
-        return never_cut_short(self._read())
-
-    def _read(self) -> Iterator[Steps]:
-        for start, stop in itertools.pairwise(self._cuts):
-            # Left on the host: compiled code reads this in a callback, which must not call JAX.
-            yield Steps._unchecked(self._episodes.read(start, stop, self._capacity))
+        cuts = itertools.pairwise(self._cuts)
+        rows = (self._episodes.read(start, stop, self._capacity) for start, stop in cuts)
+        # Left on the host: compiled code reads this in a callback, which must not call JAX.
+        return never_cut_short(map(Steps._unchecked, rows))

@@ -1,14 +1,16 @@
 """Cutting `Steps` into the episodes that Minari stores, refusing what those cannot hold."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.runs import preceding
-from jaxagents.data.minari.spaces import cast, map_space
+from jaxagents.data.minari.spaces import cast_real, map_space
 from jaxagents.history.fields import Fields, continues, mark_interrupted_ends
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs.conformance import within
@@ -39,7 +41,9 @@ class Runs:
         self._fields = mark_interrupted_ends(fields)
         valid, goes_on = fields["valid"], continues(fields)
         self._lanes, self._starts = np.nonzero((valid & ~preceding(goes_on, False)).T)
-        self.lengths = np.nonzero((valid & ~goes_on).T)[1] + 1 - self._starts
+        ends = np.nonzero((valid & ~goes_on).T)[1] + 1
+        chex.assert_equal_shape([self._starts, ends])
+        self.lengths = ends - self._starts
         if not len(self.lengths):
             raise ValueError(mistake("steps", "at least one valid row", "none"))
 
@@ -50,43 +54,42 @@ class Runs:
 
     def episodes(self, observation_space: Any, action_space: Any) -> Iterator[Fields]:
         """Each run as the arguments of Minari's `EpisodeBuffer`, in the dtypes of the spaces."""
-        spaces = (observation_space, action_space)
-        specs = [from_gymnasium(space) for space in spaces]
-        for number in range(len(self.lengths)):
-            yield self._episode(number, spaces, specs)
+        observation_spec, action_spec = map(from_gymnasium, (observation_space, action_space))
+        for number, (lane, start) in enumerate(zip(self._lanes, self._starts, strict=True)):
+            rows = slice(start, start + self.lengths[number])
+            run = jax.tree.map(operator.itemgetter((rows, lane)), self._fields)
+            name = self.subject(number)
+            observations = observation_spec, run["observation"], run["next_observation"]
+            actions = action_spec, run["action"]
+            reward = cast_real(run["reward"], self.reward_dtype, f"{name}: reward", "Rescale it.")
+            yield {
+                "id": number,
+                "observations": map_space(
+                    _with_final, observation_space, f"{name}: observation", *observations
+                ),
+                "actions": map_space(_in_space, action_space, f"{name}: action", *actions),
+                "rewards": reward,
+                "terminations": run["terminated"],
+                "truncations": run["truncated"],
+                "infos": {},
+            }
 
-    def _episode(self, number: int, spaces: Any, specs: Any) -> Fields:
-        start, lane, subject = self._starts[number], self._lanes[number], self.subject(number)
-        run = jax.tree.map(lambda x: x[start : start + self.lengths[number], lane], self._fields)
-        seen = run["observation"], run["next_observation"]
-        return {
-            "id": number,
-            "observations": map_space(
-                _joined, spaces[0], f"{subject}: observation", specs[0], *seen
-            ),
-            "actions": map_space(_stored, spaces[1], f"{subject}: action", specs[1], run["action"]),
-            "rewards": cast(run["reward"], self.reward_dtype, f"{subject}: reward", "Rescale it."),
-            "terminations": run["terminated"],
-            "truncations": run["truncated"],
-            "infos": {},
-        }
 
-
-def _stored(path: str, space: Any, spec: Any, rows: Any) -> np.ndarray:
+def _in_space(path: str, space: Any, spec: Any, rows: Any) -> np.ndarray:
     fix = "Pass the spec that describes these steps."
     if not isinstance(rows, np.ndarray) or rows.shape[1:] != space.shape:
         found = rows.shape[1:] if isinstance(rows, np.ndarray) else type(rows).__name__
         raise ValueError(mistake(path, f"rows of shape {space.shape}", found, fix))
-    rows = cast(rows, space.dtype, path, fix)
+    rows = cast_real(rows, space.dtype, path, fix)
     # Floats are not held to their bounds, which unclipped actions and many environments exceed.
     if rows.dtype.kind in "iu" and not (inside := within(spec, rows, path)).all():
         raise ValueError(mistake(path, f"values in {space}", rows[~inside][0], fix))
     return rows
 
 
-def _joined(path: str, space: Any, spec: Any, observation: Any, successor: Any) -> np.ndarray:
-    """A run's `T + 1` observations, which hold every successor only if each is the next row."""
-    observation, successor = (_stored(path, space, spec, x) for x in (observation, successor))
+def _with_final(path: str, space: Any, spec: Any, observation: Any, successor: Any) -> np.ndarray:
+    """A run's `T` observations and its final one. Every other successor must be the next row."""
+    observation, successor = (_in_space(path, space, spec, x) for x in (observation, successor))
     due, given = observation[1:], successor[:-1]
     differs = (due != given) & ((due == due) | (given == given))  # Two NaNs agree.
     if differs.any():

@@ -1,17 +1,14 @@
-"""What reading and writing Minari share: its limits, its nests, and casts that lose nothing."""
+"""Walking a Gymnasium space beside the arrays that it describes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxagents._core.casts import cast
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
-
-PACKAGE = "minari[hdf5,arrow,create]"
-# Arrow splits a table every 2**15 rows, and Minari takes each piece for an episode.
-ARROW_STEPS = 2**15 - 1
 
 
 def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTree) -> PyTree:
@@ -34,32 +31,14 @@ def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTre
     return children if isinstance(space, spaces.Dict) else tuple(children.values())
 
 
-def is_image(space: Any) -> bool:
-    """Whether Minari stores this leaf as JPEG under `jpeg_encoding`."""
-    storage = import_optional("minari.dataset.minari_storage", "Minari data", PACKAGE)
-    return storage.is_image_space(space)
-
-
 def _keys(nest: Any) -> list[Any]:
     if isinstance(nest, Mapping):
         return list(nest)
     return list(range(len(nest))) if isinstance(nest, tuple | list) else []
 
 
-def cast(array: np.ndarray, dtype: Any, path: str, fix: str, rounds: bool = False) -> np.ndarray:
-    """Casts to `dtype`, refusing a value that changes. With `rounds`, floats may lose digits."""
-    if array.dtype == dtype:
-        return array
-    if array.dtype.kind in "OSUc":
-        raise ValueError(mistake(path, "real numbers", f"dtype {array.dtype}"))
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = array.astype(dtype)
-        if rounds and array.dtype.kind == "f" and result.dtype == np.float32:
-            lost = np.isinf(result) & np.isfinite(array)
-        else:
-            # Both ways: a sign can wrap there and back, and a comparison can round.
-            lost = (result != array) | (result.astype(array.dtype) != array)
-            lost &= (result == result) | (array == array)  # A NaN that stays one is kept.
-    if lost.any():
-        raise ValueError(mistake(path, f"values that fit {result.dtype}", array[lost][0], fix))
-    return result
+def cast_real(x: np.ndarray, dtype: Any, path: str, fix: str, rounds: bool = False) -> np.ndarray:
+    """`cast`, for arrays that may hold text, objects or complex numbers, which it refuses."""
+    if x.dtype.kind in "OSUc":
+        raise ValueError(mistake(path, "real numbers", f"dtype {x.dtype}"))
+    return cast(x, dtype, path, fix, rounds)

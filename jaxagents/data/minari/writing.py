@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -14,9 +14,9 @@ from jaxagents._core.errors import mistake, named_leaves, require_concrete
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
 from jaxagents.data.minari.draft import write_draft
-from jaxagents.data.minari.files import METADATA
+from jaxagents.data.minari.files import ARROW_STEPS, METADATA, PACKAGE, is_image
 from jaxagents.data.minari.runs import Runs
-from jaxagents.data.minari.spaces import ARROW_STEPS, PACKAGE, is_image, map_space
+from jaxagents.data.minari.spaces import map_space
 from jaxagents.history.steps import Steps
 from jaxagents.specs.conversions import to_gymnasium
 from jaxagents.specs.nests import is_spec, named_specs
@@ -24,7 +24,7 @@ from jaxagents.specs.nests import is_spec, named_specs
 if TYPE_CHECKING:
     from minari import MinariDataset
 
-_FORMATS = ("hdf5", "arrow", "parquet")
+DataFormat = Literal["hdf5", "arrow", "parquet"]
 _JPEG_SIDE = 65_500  # The longest that libjpeg takes.
 
 
@@ -34,7 +34,7 @@ def to_minari(
     *,
     observation_spec: PyTree,
     action_spec: PyTree,
-    data_format: str = "hdf5",
+    data_format: DataFormat = "hdf5",
     jpeg_encoding: bool = False,
     overwrite: bool = False,
 ) -> MinariDataset:
@@ -59,8 +59,10 @@ def to_minari(
     """
     minari = import_optional("minari", "to_minari", PACKAGE)
     require_concrete(steps, "to_minari", "Return the steps from compiled code, and write them.")
-    if data_format not in _FORMATS:
-        raise ValueError(mistake("data_format", f"one of {_FORMATS}", repr(data_format)))
+    if data_format not in get_args(DataFormat):
+        raise ValueError(
+            mistake("data_format", f"one of {get_args(DataFormat)}", repr(data_format))
+        )
     for name, flag in (("jpeg_encoding", jpeg_encoding), ("overwrite", overwrite)):
         if not isinstance(flag, bool):
             raise TypeError(mistake(name, "True or False", repr(flag)))
@@ -82,7 +84,8 @@ def to_minari(
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=root) as folder:
         draft = Path(folder, "draft")
         draft.mkdir()
-        write_draft(minari, draft / "data", dataset_id, runs, spaces, data_format, jpeg_encoding)
+        options = {"data_format": data_format, "jpeg_encoding": jpeg_encoding}
+        write_draft(minari, draft / "data", dataset_id, runs, spaces, **options)
         _create_namespaces(minari, root, dataset_id, Path(folder))
         if overwrite and target.exists():
             _replace(target, draft)
@@ -144,7 +147,7 @@ def _check_jpeg(space: Any, name: str, takes_images: bool) -> None:
 
 
 def _create_namespaces(minari: Any, root: Path, dataset_id: str, scratch: Path) -> None:
-    """Moves each marker into place. Minari's own call leaves an empty file on a full disk."""
+    """Marks each parent folder as a namespace. On a full disk, Minari's call leaves a bad file."""
     for namespace in reversed(Path(dataset_id).parents[:-1]):
         marker = root / namespace / minari.namespace.NAMESPACE_METADATA_FILENAME
         if not marker.exists():
@@ -154,7 +157,7 @@ def _create_namespaces(minari: Any, root: Path, dataset_id: str, scratch: Path) 
 
 
 def _replace(target: Path, draft: Path) -> None:
-    """Swaps folders. The old one waits outside the draft's, so that no clean-up can take it."""
+    """Swaps folders. The old one waits outside the temporary folder, which is always deleted."""
     aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=target.parent))
     old = aside / target.name
     try:
