@@ -191,6 +191,7 @@ def interrupted(point, call):
             raise KeyboardInterrupt
         return trace
 
+    gc.disable()  # Collecting an earlier point's generator would swallow the interrupt.
     sys.settrace(trace)
     try:
         call()
@@ -198,6 +199,7 @@ def interrupted(point, call):
         return True
     finally:
         sys.settrace(before)
+        gc.enable()
     return False
 
 
