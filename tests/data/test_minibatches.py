@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxagents._core.methods import dispatch
 from jaxagents.data import minibatches
+from jaxagents.data.iterators import permutations
 
 KEY = jax.random.key(0)
 
@@ -23,11 +25,18 @@ def test_every_row_appears_once_and_leaves_stay_aligned(axis):
     chex.assert_trees_all_equal(batches["x"], expected, strict=True)
 
 
-def test_all_orders_are_equally_likely():
+@pytest.fixture(params=["cpu", "accelerator"])
+def shuffled(request, monkeypatch):
+    """Shuffles `range(size)` with the algorithm for each platform, whatever this one is."""
+    if request.param == "cpu":
+        return lambda key, size: minibatches(key, jnp.arange(size), 1)[0]
+    monkeypatch.setattr(permutations, "dispatch", lambda _, *args: dispatch("parallel", *args))
+    return permutations.permutation  # Not jitted, so no cached program is reused or left behind.
+
+
+def test_all_orders_are_equally_likely(shuffled):
     draws = 12_000
-    orders = jax.vmap(lambda key: minibatches(key, jnp.arange(4), 1)[0])(
-        jax.random.split(KEY, draws)
-    )
+    orders = jax.vmap(lambda key: shuffled(key, 4))(jax.random.split(KEY, draws))
     counts = collections.Counter(map(tuple, orders.tolist()))
     expected = draws / math.factorial(4)
     assert len(counts) == 24
@@ -35,9 +44,9 @@ def test_all_orders_are_equally_likely():
     assert sum((count - expected) ** 2 / expected for count in counts.values()) < 49.7
 
 
-def test_a_long_shuffle_is_a_permutation_unrelated_to_position():
+def test_a_long_shuffle_is_a_permutation_unrelated_to_position(shuffled):
     size = 300_000
-    order = np.asarray(minibatches(KEY, np.arange(size), 1)[0])
+    order = np.asarray(shuffled(KEY, size))
     np.testing.assert_array_equal(np.sort(order), np.arange(size))
     assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 4 / size**0.5
 

@@ -2,21 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import fail_if, is_traced, mistake, static_int
 from jaxagents._core.keys import as_key
 from jaxagents._core.masking import mask
-from jaxagents._core.moving import store_is_first
-from jaxagents._core.pytrees import STATIC, pytree, serializable
-from jaxagents._core.types import PyTree
-from jaxagents.data.iterators.base import DatasetIterator, past_the_end, require_single
-from jaxagents.data.iterators.shuffling import axis_size, permutation
+from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents._core.types import Array, PyTree
+from jaxagents.data.iterators.base import Batch, DatasetIterator, Rows, past_the_end, require_single
+from jaxagents.data.iterators.permutations import permutation
+from jaxagents.data.iterators.shuffling import movable_rows
 
 
 @jax.tree_util.register_static
@@ -46,7 +45,7 @@ class _Plan:
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ArrayIterator(DatasetIterator):
+class ArrayIterator(DatasetIterator[Any]):
     """The data, and a position in it."""
 
     data: PyTree
@@ -64,11 +63,11 @@ class ArrayIterator(DatasetIterator):
     def _get_next(self, check: bool) -> tuple[Self, PyTree]:
         require_single(self.position, "Advance them with jax.vmap(get_next).")
         plan, cursor = self.plan, (self.position, self.order, self.key_data)
-        spent = jnp.asarray(self.position) >= plan.num_batches
-        if not is_traced(spent):
-            if spent and plan.repeat:
+        at_end = jnp.asarray(self.position) >= plan.num_batches
+        if not is_traced(at_end):
+            if at_end and plan.repeat:
                 cursor = _new_epoch(plan, *cursor)
-            elif spent and check:
+            elif at_end and check:
                 raise StopIteration(past_the_end(plan.num_batches))
         elif plan.repeat:
             # Runs once or not at all. Under `vmap` a `cond` would shuffle at every step.
@@ -78,7 +77,7 @@ class ArrayIterator(DatasetIterator):
                 cursor,
             )
         elif check:
-            fail_if(spent, lambda: past_the_end(plan.num_batches))
+            fail_if(at_end, lambda: past_the_end(plan.num_batches))
         position, order, key_data = cursor
         # The data stays out of the jitted call's results, where it would be copied.
         position, batch = _read(plan, self.data, position, order)
@@ -112,7 +111,22 @@ def _read(plan: _Plan, data: PyTree, position: Any, order: Any) -> tuple[jax.Arr
     return position, batch if plan.drop_remainder else (batch, valid)
 
 
-class ArrayDataset:
+# `ArrayDataset`'s options, for type checkers: `drop_remainder` decides the type of a batch.
+class _Options(TypedDict, total=False):
+    shuffle_key: Array | None
+    repeat: bool
+
+
+class _Whole(_Options, total=False):
+    drop_remainder: Literal[True]
+
+
+class _Padded(_Options):
+    drop_remainder: Literal[False]
+
+
+@pytree
+class ArrayDataset(Generic[Batch]):
     """Batches along the first axis of a pytree of arrays. Read it with `dataset_iterator`.
 
     Args:
@@ -129,19 +143,55 @@ class ArrayDataset:
     [4 5 0] [ True  True False]
     """
 
+    _child_names = ("_start",)
+
+    @overload
+    def __init__(
+        self: "ArrayDataset[dict[str, jax.Array]]",
+        tree: Mapping[str, Array],
+        batch_size: int,
+        **options: Unpack[_Whole],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "ArrayDataset[Rows]", tree: Array | Rows, batch_size: int, **options: Unpack[_Whole]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "ArrayDataset[tuple[dict[str, jax.Array], jax.Array]]",
+        tree: Mapping[str, Array],
+        batch_size: int,
+        **options: Unpack[_Padded],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "ArrayDataset[tuple[Rows, jax.Array]]",
+        tree: Array | Rows,
+        batch_size: int,
+        **options: Unpack[_Padded],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "ArrayDataset[Any]",
+        tree: PyTree,
+        batch_size: int,
+        *,
+        drop_remainder: bool,
+        **options: Unpack[_Options],
+    ) -> None: ...
     def __init__(
         self,
         tree: PyTree,
         batch_size: int,
         *,
-        shuffle_key: jax.Array | None = None,
+        shuffle_key: Array | None = None,
         repeat: bool = False,
         drop_remainder: bool = True,
     ) -> None:
-        tree = store_is_first(as_arrays(tree, "tree"))
+        tree, size = movable_rows(tree, 0)
         key = None if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
         plan = _Plan(
-            size=axis_size(tree, 0),
+            size=size,
             batch_size=static_int(batch_size, "batch_size", minimum=1),
             repeat=bool(repeat),
             drop_remainder=bool(drop_remainder),
@@ -158,21 +208,18 @@ class ArrayDataset:
         position, order, key_data = _new_epoch(plan, jnp.int32(0), None, key_data)
         self._start = ArrayIterator(data, position, order, key_data, plan)
 
-    def __iter__(self) -> Iterator[PyTree]:
+    def __iter__(self) -> Iterator[Batch]:
         return iter(self._start)
 
     def __repr__(self) -> str:
         plan = self._start.plan
         return f"ArrayDataset({plan.size} rows, batch_size={plan.batch_size}, repeat={plan.repeat})"
 
+    def _flatten(self) -> tuple[tuple[ArrayIterator], None]:
+        return (self._start,), None
 
-def _unflatten(_: None, children: Iterable[ArrayIterator]) -> ArrayDataset:
-    dataset = object.__new__(ArrayDataset)
-    (dataset._start,) = children
-    return dataset
-
-
-jax.tree_util.register_pytree_with_keys(
-    ArrayDataset, lambda x: ([(jax.tree_util.GetAttrKey("_start"), x._start)], None), _unflatten
-)
-serializable(ArrayDataset)
+    @classmethod
+    def _unflatten(cls, _: None, children: Iterable[ArrayIterator]) -> Self:
+        dataset = object.__new__(cls)
+        (dataset._start,) = children
+        return dataset

@@ -3,28 +3,43 @@
 import abc
 import itertools
 from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import jax
 import numpy as np
 
 from jaxagents._core.errors import is_traced, mistake
-from jaxagents._core.types import PyTree
 
-END_FIX = "Ask has_next first, or pass check=False to get zeros."
+Batch = TypeVar("Batch", covariant=True)
 
-_Item = TypeVar("_Item")
-_probe = jax.jit(lambda: 0)
+# Given an array of any kind, a parameter of type `Array | Rows` leaves `Rows` at its default.
+# That tells type checkers that a NumPy array comes back as a JAX array.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Rows = typing_extensions.TypeVar("Rows", default=jax.Array)
+else:
+    Rows = TypeVar("Rows")
+
+# Under a trace, even a jitted constant comes back as a tracer.
+_constant = jax.jit(lambda: 0)
 
 
 def is_compiling(*values: Any) -> bool:
     """Whether work on `values` is being traced, even if they are concrete and closed over."""
-    return is_traced(values) or is_traced(_probe())
+    return is_traced(values) or is_traced(_constant())
+
+
+def require_eager(subject: str, fix: str, *values: Any) -> None:
+    """Refuses to do `subject` under a trace."""
+    if is_compiling(*values):
+        raise TypeError(mistake(f"{subject} is host only", "eager code", "a trace", fix))
 
 
 def past_the_end(count: Any) -> str:
     """Words the error for one `get_next` too many."""
-    return mistake("get_next", "another batch", f"the end of the data after {count}", END_FIX)
+    fix = "Ask has_next first, or pass check=False to get zeros."
+    return mistake("get_next", "another batch", f"the end of the data after {count}", fix)
 
 
 def interrupted(subject: str) -> RuntimeError:
@@ -32,11 +47,11 @@ def interrupted(subject: str) -> RuntimeError:
     return RuntimeError(f"{subject} was interrupted, so batches may be missing. Start it again.")
 
 
-def never_cut_short(items: Iterator[_Item]) -> Iterator[_Item]:
+def never_cut_short(items: Iterator[Batch]) -> Iterator[Batch]:
     """Guards a generator, which after an exception would act as if its data had ended."""
     finished = False
 
-    def run() -> Iterator[_Item]:
+    def run() -> Iterator[Batch]:
         nonlocal finished
         yield from items
         finished = True
@@ -56,26 +71,23 @@ def require_single(position: Any, fix: str) -> None:
         raise ValueError(mistake("iterator", "one iterator", found, fix))
 
 
-class DatasetIterator(abc.ABC):
-    """A position in a sequence of batches, as a pytree."""
+class DatasetIterator(abc.ABC, Generic[Batch]):
+    """A position in a sequence of batches, as a pytree. `dataset_iterator` makes one."""
 
     @abc.abstractmethod
     def _has_next(self) -> jax.Array: ...
 
     @abc.abstractmethod
-    def _get_next(self, check: bool) -> tuple[Self, PyTree]: ...
+    def _get_next(self, check: bool) -> tuple[Self, Batch]: ...
 
-    def __iter__(self) -> Iterator[PyTree]:
+    def __iter__(self) -> Iterator[Batch]:
         return never_cut_short(self._batches())
 
-    def _batches(self) -> Iterator[PyTree]:
-        iterator = self
-        while not is_compiling(more := iterator._has_next()):
+    def _batches(self) -> Iterator[Batch]:
+        iterator, fix = self, "Call get_next in a jax.lax.scan or while_loop."
+        while True:
+            require_eager("A for loop over an iterator", fix, more := iterator._has_next())
             if not np.any(more):
                 return
             iterator, batch = iterator._get_next(True)
             yield batch
-        fix = "Call get_next in a jax.lax.scan or while_loop."
-        raise TypeError(
-            mistake("A for loop over an iterator is host only", "eager code", "a trace", fix)
-        )

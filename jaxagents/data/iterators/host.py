@@ -2,7 +2,7 @@
 
 A callback costs as much as dozens of small steps, so a compiled loop reads from a chunk that it
 carries, and calls the host when that is used up. The host sees every position that a program
-starts from, which is how it knows an old iterator.
+starts from, which is how it can tell that an old iterator is being used again.
 """
 
 import functools
@@ -16,11 +16,13 @@ from jax.experimental import io_callback
 from jax.extend.core import get_opaque_trace_state
 
 from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
 from jaxagents.data.iterators.base import (
     DatasetIterator,
     is_compiling,
     past_the_end,
+    require_eager,
     require_single,
 )
 from jaxagents.data.iterators.source import SOURCES, Layout, Source, already_read
@@ -29,11 +31,11 @@ _MAP_FIX = "One over a Python iterable cannot be mapped: map over its batch, or 
 
 
 class _Cursor(NamedTuple):
-    """All scalars, and all uint32."""
+    """Where an iterator stands, in its source and in its chunk. All are uint32 scalars."""
 
     source: Any  # its number in `SOURCES`
     position: Any  # batches used so far
-    streak: Any  # how many of those this program used
+    streak: Any  # how many of those the running program used, which sizes its next fetch
     row: Any  # the next one's place in the chunk
     rows: Any  # how many the chunk holds
     more: Any  # whether any follow the chunk
@@ -45,9 +47,11 @@ class _Cursor(NamedTuple):
         return self._replace(streak=zero, row=zero, rows=zero, more=more)
 
 
-@jax.tree_util.register_pytree_node_class
-class HostIterator(DatasetIterator):
+@pytree
+class HostIterator(DatasetIterator[Any]):
     """A position in a `Source`. A concrete one keeps its source alive."""
+
+    _child_names = ("_cursor", "_chunk")
 
     def __init__(self, layout: Layout | None, cursor: _Cursor, chunk: list[Any]) -> None:
         self._layout, self._cursor, self._chunk = layout, cursor, chunk
@@ -61,11 +65,11 @@ class HostIterator(DatasetIterator):
     def __repr__(self) -> str:
         return f"HostIterator(position={self._cursor.position})"
 
-    def tree_flatten(self) -> tuple[tuple[_Cursor, list[Any]], Layout | None]:
+    def _flatten(self) -> tuple[tuple[_Cursor, list[Any]], Layout | None]:
         return (self._cursor, self._chunk), self._layout
 
     @classmethod
-    def tree_unflatten(cls, layout: Layout | None, children: tuple[Any, Any]) -> Self:
+    def _unflatten(cls, layout: Layout | None, children: tuple[Any, Any]) -> Self:
         return cls(layout, *children)
 
     def _has_next(self) -> jax.Array:
@@ -83,7 +87,8 @@ class HostIterator(DatasetIterator):
             raise ValueError(mistake("get_next", "a batch", "the end of the data at once", fix))
         if not compiling:
             return self._next_on_host(layout, check)
-        # The host cannot see a chunk being read twice, so only this trace's first read may use it.
+        # The host would not notice a chunk being read twice. So an iterator from another trace
+        # drops its chunk, and one from this trace is marked as read, by a source of zero.
         if self._trace != get_opaque_trace_state():
             cursor = cursor.without_chunk()
         elif is_traced(cursor):
@@ -107,11 +112,8 @@ class HostIterator(DatasetIterator):
 
 def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
     """Reads the first batch, for its shapes, and returns an iterator that starts there."""
-    if is_compiling():
-        fix = "Call dataset_iterator outside and pass the iterator in, or use an ArrayDataset."
-        raise TypeError(
-            mistake("Opening a Python iterable is host only", "eager code", "a trace", fix)
-        )
+    fix = "Call dataset_iterator outside and pass the iterator in, or use an ArrayDataset."
+    require_eager("Opening a Python iterable", fix)
     source = Source(iterable)
     layout = source.layout
     cursor = _Cursor(*map(np.uint32, (source.number, 0, 0, 0, 0, layout is not None)))
@@ -140,20 +142,20 @@ def _next_on_device(
         streak = jnp.minimum(cursor.streak, layout.chunk_size)
         wanted = jnp.minimum(jnp.where(streak < 2, 1, 16 * streak), layout.chunk_size)
         request = jnp.stack([cursor.source, cursor.position, wanted])
-        like = [_as_words(leaf) for leaf in layout.zeros(layout.chunk_size)]
+        like = [_split_64_bits(leaf) for leaf in layout.zeros(layout.chunk_size)]
         fetch = functools.partial(_fetch, layout, check)
-        (rows, more), words = io_callback(fetch, (np.zeros(2, np.uint32), like), request)
+        (rows, more), fetched = io_callback(fetch, (np.zeros(2, np.uint32), like), request)
         chunk = [
             leaf if leaf.dtype == dtype else jax.lax.bitcast_convert_type(leaf, dtype)
-            for leaf, dtype in zip(words, layout.dtypes, strict=True)
+            for leaf, dtype in zip(fetched, layout.dtypes, strict=True)
         ]
         return False, jnp.uint32(0), rows, more, chunk
 
-    cursor = _unmapped(cursor)
-    due = (cursor.row >= cursor.rows) & ((cursor.more != 0) | check)
+    cursor = _refuse_vmap(cursor)
+    needs_refill = (cursor.row >= cursor.rows) & ((cursor.more != 0) | check)
     # Runs once or not at all. A `cond` would copy the chunk at every step.
     _, row, rows, more, chunk = jax.lax.while_loop(
-        lambda carry: carry[0], refill, (due, cursor.row, cursor.rows, cursor.more, chunk)
+        lambda carry: carry[0], refill, (needs_refill, cursor.row, cursor.rows, cursor.more, chunk)
     )
     found = row < rows
     leaves = [jax.lax.dynamic_index_in_dim(leaf, row, keepdims=False) for leaf in chunk]
@@ -173,22 +175,22 @@ def _fetch(layout: Layout, check: bool, request: jax.Array) -> tuple[np.ndarray,
     chunk = layout.zeros(layout.chunk_size)
     for padded, leaf in zip(chunk, leaves, strict=True):
         padded[:count] = leaf
-    return np.array([count, more], np.uint32), [_as_words(leaf) for leaf in chunk]
+    return np.array([count, more], np.uint32), [_split_64_bits(leaf) for leaf in chunk]
 
 
-def _as_words(leaf: np.ndarray) -> np.ndarray:
+def _split_64_bits(leaf: np.ndarray) -> np.ndarray:
     """Splits 64-bit numbers in two, since a callback's thread may not see `enable_x64`."""
     wide = leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iuf"
     return leaf[..., None].view(np.uint32) if wide else leaf
 
 
 @jax.custom_batching.custom_vmap
-def _unmapped(cursor: _Cursor) -> _Cursor:
+def _refuse_vmap(cursor: _Cursor) -> _Cursor:
     return cursor
 
 
-@_unmapped.def_vmap
-def _refuse_mapping(axis_size: int, in_batched: Any, cursor: _Cursor) -> tuple[_Cursor, _Cursor]:
+@_refuse_vmap.def_vmap
+def _under_vmap(axis_size: int, in_batched: Any, cursor: _Cursor) -> tuple[_Cursor, _Cursor]:
     if any(in_batched[0]):
         raise ValueError(mistake("iterator", "one iterator", "one under vmap", _MAP_FIX))
     return cursor, in_batched[0]

@@ -1,18 +1,24 @@
 """The three calls that iterate over any data, eagerly or compiled."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, overload
 
 import jax
 
 from jaxagents._core.errors import mistake
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import Array
 from jaxagents.data.iterators.array_dataset import ArrayDataset
-from jaxagents.data.iterators.base import DatasetIterator
+from jaxagents.data.iterators.base import Batch, DatasetIterator, Rows
 from jaxagents.data.iterators.host import open_iterable
 
 
-def dataset_iterator(dataset: ArrayDataset | Iterable[PyTree]) -> DatasetIterator:
+@overload
+def dataset_iterator(
+    dataset: Iterable[Mapping[str, Array]],
+) -> DatasetIterator[dict[str, jax.Array]]: ...
+@overload
+def dataset_iterator(dataset: Iterable[Array | float | Rows]) -> DatasetIterator[Rows]: ...
+def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
     """Returns an iterator at the first batch: a pytree for `get_next` and `has_next`.
 
     Over an `ArrayDataset` it is a pure value, which can be built under `jit`, mapped, saved and
@@ -38,7 +44,9 @@ def dataset_iterator(dataset: ArrayDataset | Iterable[PyTree]) -> DatasetIterato
     return open_iterable(dataset)
 
 
-def get_next(iterator: DatasetIterator, *, check: bool = True) -> tuple[DatasetIterator, PyTree]:
+def get_next(
+    iterator: DatasetIterator[Batch], *, check: bool = True
+) -> tuple[DatasetIterator[Batch], Batch]:
     """Returns the advanced iterator, and the batch.
 
     Past the end it raises `StopIteration` eagerly, and JAX's runtime error when compiled. That
@@ -57,12 +65,12 @@ def get_next(iterator: DatasetIterator, *, check: bool = True) -> tuple[DatasetI
     return _checked(iterator)._get_next(check)
 
 
-def has_next(iterator: DatasetIterator) -> jax.Array:
+def has_next(iterator: DatasetIterator[Any]) -> jax.Array:
     """Whether a batch is left, as a boolean scalar. It reads nothing and needs no callback."""
     return _checked(iterator)._has_next()
 
 
-def _checked(iterator: Any) -> DatasetIterator:
+def _checked(iterator: DatasetIterator[Batch]) -> DatasetIterator[Batch]:
     if not isinstance(iterator, DatasetIterator):
         fix = "Start with dataset_iterator(dataset), then `iterator, batch = get_next(iterator)`."
         raise TypeError(mistake("iterator", "a dataset iterator", type(iterator).__name__, fix))

@@ -1,22 +1,24 @@
-"""Random permutations, and the minibatches cut from one."""
+"""Shuffling a pytree's rows into equal minibatches."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
-from jaxagents._core.draws import uniform_below
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.keys import as_key
-from jaxagents._core.loops import vary_alike
 from jaxagents._core.moving import store_is_first
-from jaxagents._core.types import PyTree
+from jaxagents._core.types import Array, PyTree
+from jaxagents.data.iterators.base import Rows
+from jaxagents.data.iterators.permutations import permutation
 
 
-def axis_size(tree: PyTree, axis: int) -> int:
-    """The size that all leaves share along `axis`."""
+def movable_rows(tree: PyTree, axis: int) -> tuple[PyTree, int]:
+    """`tree` as arrays whose rows may be reordered, and how many rows they have along `axis`."""
+    tree = store_is_first(as_arrays(tree, "tree"))
     leaves = list(named_leaves(tree, "tree"))
     if not leaves:
         raise ValueError(mistake("tree", "at least one array", repr(tree)))
@@ -29,47 +31,16 @@ def axis_size(tree: PyTree, axis: int) -> int:
         if leaf.shape[axis] != first.shape[axis]:
             expected = f"{first.shape[axis]} rows along axis {axis}, like {first_path}"
             raise ValueError(mistake(path, expected, found, "Give every leaf as many rows."))
-    return first.shape[axis]
+    return tree, first.shape[axis]
 
 
-def permutation(key: jax.Array, size: int) -> jax.Array:
-    """A uniformly random order of `range(size)`, as `[size]` int32."""
-    if size < 2:
-        return jnp.arange(size, dtype=jnp.int32)
-    return jax.lax.platform_dependent(
-        key,
-        cpu=functools.partial(_by_swapping, size=size),
-        default=lambda key: jax.random.permutation(
-            *vary_alike((key, jnp.arange(size, dtype=jnp.int32)))
-        ),
-    )
-
-
-def _by_swapping(key: jax.Array, size: int) -> jax.Array:
-    """Fisher and Yates' shuffle: linear time, where XLA's CPU sort is slow."""
-    return _insert(uniform_below(key, jnp.arange(1, size + 1), size))
-
-
-# Mapped, the loop's scalar updates would become scatters, which are far slower.
-@jax.custom_batching.sequential_vmap
-def _insert(places: jax.Array) -> jax.Array:
-    """Puts each `i` at `places[i] <= i`, and moves what was there to `i`."""
-
-    def read(array: jax.Array, index: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
-
-    def step(carry: Any, _: None) -> tuple[Any, None]:
-        i, order, displaced = carry
-        order = jax.lax.dynamic_update_index_in_dim(order, displaced, i, 0)
-        order = jax.lax.dynamic_update_index_in_dim(order, i.astype(jnp.int32), read(places, i), 0)
-        # Read for the next step after the writes: a read before them makes XLA copy `order`.
-        return (i + 1, order, read(order, read(places, i + 1))), None
-
-    start = jnp.uint32(0), jnp.zeros_like(places, jnp.int32), jnp.zeros_like(places, jnp.int32, ())
-    return jax.lax.scan(step, start, length=len(places))[0][1]
-
-
-def minibatches(key: jax.Array, tree: PyTree, num_minibatches: int, *, axis: int = 0) -> PyTree:
+@overload
+def minibatches(
+    key: Array, tree: Mapping[str, Array], num_minibatches: int, *, axis: int = 0
+) -> dict[str, jax.Array]: ...
+@overload
+def minibatches(key: Array, tree: Array | Rows, num_minibatches: int, *, axis: int = 0) -> Rows: ...
+def minibatches(key: Array, tree: PyTree, num_minibatches: int, *, axis: int = 0) -> PyTree:
     """Shuffles every leaf alike along `axis`, and stacks equal parts on a new first axis.
 
     Args:
@@ -88,8 +59,7 @@ def minibatches(key: jax.Array, tree: PyTree, num_minibatches: int, *, axis: int
     key = as_key(key, "key")
     count = static_int(num_minibatches, "num_minibatches", minimum=1)
     axis = static_int(axis, "axis")
-    tree = store_is_first(as_arrays(tree, "tree"))
-    size = axis_size(tree, axis)
+    tree, size = movable_rows(tree, axis)
     if size % count:
         expected = f"a divisor of the {size} rows along axis {axis}"
         fix = "For a padded last batch, use ArrayDataset with drop_remainder=False."
@@ -100,5 +70,6 @@ def minibatches(key: jax.Array, tree: PyTree, num_minibatches: int, *, axis: int
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _minibatches(key: jax.Array, tree: PyTree, size: int, count: int, axis: int) -> PyTree:
     rows = permutation(key, size).reshape(count, size // count)
-    index = (slice(None),) * axis + (rows.astype(jnp.uint32),)  # unsigned: nothing to wrap
+    # Unsigned indices spare JAX the check for negative ones.
+    index = (slice(None),) * axis + (rows.astype(jnp.uint32),)
     return jax.tree.map(lambda x: jnp.moveaxis(x[index], axis, 0), tree)

@@ -18,9 +18,6 @@ from jaxagents.data.iterators.base import interrupted
 # A chunk is large enough to hide a callback's cost, and small enough to copy at each one.
 _CHUNK_BATCHES = 512
 _CHUNK_BYTES = 2**18
-_POSITIONS = 2**32  # positions are uint32, and wrap
-
-_SAME_FIX = "Make all batches alike: cast them, and pad or drop a short last one."
 
 # Compiled code names its source by number, so one program serves them all and keeps none alive.
 SOURCES: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
@@ -57,7 +54,7 @@ class Layout:
 
 
 class _Pending(NamedTuple):
-    """Batches that were read ahead. It is replaced whole, so no interrupt can half update it."""
+    """Batches read ahead. Replaced whole, so that an interrupt cannot leave it half set."""
 
     position: int  # of the first one
     size: int
@@ -65,7 +62,7 @@ class _Pending(NamedTuple):
 
 
 class Source:
-    """A Python iterator, and the batches read from it that nobody is known to have used.
+    """A Python iterator, and the batches that were read from it but may not have been used yet.
 
     It stays one batch ahead, so that whether there is a next one is always known. An error takes
     the place of its batch, and is raised only when that batch is asked for.
@@ -98,7 +95,8 @@ class Source:
             tuple(x.shape for x in leaves),
             tuple(x.dtype for x in leaves),
         )
-        self._given = dataclasses.replace(
+        # As the source gives them, before 64-bit values are narrowed.
+        self._raw_layout = dataclasses.replace(
             self.layout, dtypes=tuple(np.asarray(leaf).dtype for _, leaf in named)
         )
         self._paths = [path for path, _ in named_leaves(first, "")]
@@ -110,7 +108,7 @@ class Source:
         Only the first counts as used. The next call's `position` tells how many others were, so
         a program that stops half way through a chunk loses none.
         """
-        used = (position - self._pending.position) % _POSITIONS
+        used = (position - self._pending.position) % 2**32  # Positions are uint32, and wrap.
         if used > self._pending.size:
             raise already_read(f"position {position}, which was read already")
         self._drop(used)
@@ -131,7 +129,7 @@ class Source:
         """Adds up to `wanted` batches to those pending."""
         if wanted <= 0 or self._ended or self._error is not None or self.layout is None:
             return
-        given, count, failure = self._given, 0, None
+        given, count, failure = self._raw_layout, 0, None
         block = given.zeros(wanted)
         columns = list(zip(block, given.shapes, given.dtypes, self._paths, strict=True))
         # An interrupt from here on may drop a batch or finish a generator. So the error is set
@@ -155,19 +153,19 @@ class Source:
         except Exception as error:
             failure = error
         finally:
-            misfit = self._keep(block, count)
+            overflow = self._append(block, count)
         self._ended = count < wanted
-        self._error = failure if misfit is None else misfit
+        self._error = failure if overflow is None else overflow
 
     def _name(self, row: int) -> str:
         """A batch as errors name it, from its row in the block being read."""
         return f"batch {self._pending.position + self._pending.size + row}"
 
     def _differs(self, row: int, path: str, expected: object, found: object) -> ValueError:
-        subject = self._name(row) + path
-        return ValueError(mistake(subject, f"{expected}, like batch 0", found, _SAME_FIX))
+        fix = "Make all batches alike: cast them, and pad or drop a short last one."
+        return ValueError(mistake(self._name(row) + path, f"{expected}, like batch 0", found, fix))
 
-    def _keep(self, block: list[np.ndarray], count: int) -> ValueError | None:
+    def _append(self, block: list[np.ndarray], count: int) -> ValueError | None:
         """Appends `count` rows in JAX's dtypes. If one doesn't fit, stops and returns its error."""
         try:
             narrow = self._narrow([column[:count] for column in block], "")
@@ -176,7 +174,7 @@ class Source:
                 try:
                     self._narrow([column[row : row + 1] for column in block], self._name(row))
                 except ValueError as error:
-                    self._keep(block, row)
+                    self._append(block, row)
                     return error
             raise
         position, size, leaves = self._pending
