@@ -1,9 +1,33 @@
+import os
+
 import jax
 import pytest
 
 from tests.oracles import import_nnx
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Tests run small programs once, so optimising them costs more than it saves.
+QUICK_COMPILING = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if jax.__version_info__ < (0, 11):  # JAX 0.12 aborts on this flag, which it no longer knows.
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimize", action="store_true", help="compile as a user's program does")
+
+
+def pytest_configure(config):
+    # Subprocesses inherit the flags, so they round as the tests that start them do.
+    if not config.getoption("optimize"):
+        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

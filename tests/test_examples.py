@@ -20,7 +20,7 @@ from examples import (
     ppo_sharded,
 )
 
-pytestmark = pytest.mark.lenient
+pytestmark = [pytest.mark.lenient, pytest.mark.slow]
 
 
 def test_the_main_example_solves_cartpole():
