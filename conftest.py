@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -28,6 +29,11 @@ def pytest_configure(config):
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    # The libraries are loaded now. Without this, each full collection walks all their objects.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

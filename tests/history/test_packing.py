@@ -7,6 +7,7 @@ import pytest
 import jaxagents as ja
 from tests.oracles import METHODS, episode, packed_rows, random_steps, returns_of, runs_of
 
+pytestmark = pytest.mark.optimized
 methods = pytest.mark.parametrize("method", METHODS)
 
 

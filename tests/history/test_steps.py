@@ -17,18 +17,19 @@ ZEROS, FLAGS = np.zeros(3), np.zeros(3, bool)
 @pytest.mark.parametrize("first", [None, 0.2])
 def test_members_follow_the_runs(shape, first):
     steps = random_steps(0, shape, hole=0.2, first=first)
+    host = jax.device_get(steps)
     position, interrupted = np.zeros(shape, int), np.zeros(shape, bool)
     for run in runs_of(steps):
-        interrupted[run[-1]] = not steps.terminated[run[-1]]
+        interrupted[run[-1]] = not host.terminated[run[-1]]
         for index, row in enumerate(run):
             position[row] = index
     found = jax.jit(lambda s: (s.position, s.interrupted, s.starts))(steps)
-    chex.assert_trees_all_equal(found, (position, interrupted, steps.valid & (position == 0)))
+    chex.assert_trees_all_equal(found, (position, interrupted, host.valid & (position == 0)))
 
-    flat = jax.jit(ja.Steps.flatten)(steps)
-    before, after = ([[s.action[r] for r in run] for run in runs_of(s)] for s in (steps, flat))
+    flat = jax.device_get(jax.jit(ja.Steps.flatten)(steps))
+    before, after = ([[s.action[r] for r in run] for run in runs_of(s)] for s in (host, flat))
     assert before == after
-    np.testing.assert_array_equal(flat.is_first, steps.is_first.T.ravel())
+    np.testing.assert_array_equal(flat.is_first, np.asarray(steps.is_first).T.ravel())
     assert flat.truncated[interrupted.T.ravel()].all()
 
 

@@ -43,10 +43,32 @@ def nnx_lstm():
     )
 
 
-@pytest.mark.parametrize("make", [linen_gru, nnx_lstm])
+def with_gradients(function, *arguments):
+    outputs, pull = jax.vjp(function, *arguments)
+    return jax.tree.leaves((outputs, pull(jax.random.normal(KEY, outputs.shape))))
+
+
+@pytest.fixture(scope="module", params=[linen_gru, nnx_lstm])
+def each_episode_alone(request):
+    """Steps and a cell, with the outputs and gradients of a plain loop over each episode."""
+    steps, (bind, learned) = random_steps(0, (9, 3), hole=0.15, first=0.1), request.param()
+    apply = jax.jit(lambda params, carry, x: bind(params)(carry, x))
+
+    def alone(params, initial, x):
+        outputs = jnp.zeros((9, 3, 4))
+        for run in runs_of(jax.device_get(steps)):
+            carry = initial
+            for row in run:
+                carry, y = apply(params, carry, x[row])
+                outputs = outputs.at[row].set(y)
+        return outputs
+
+    return steps, bind, learned, with_gradients(alone, *learned, steps.observation)
+
+
 @pytest.mark.parametrize("route", ["lanes", "packed", "packed in lanes"])
-def test_outputs_and_gradients_equal_each_episode_alone(make, route):
-    steps, (bind, learned) = random_steps(0, (9, 3), hole=0.15, first=0.1), make()
+def test_outputs_and_gradients_equal_each_episode_alone(each_episode_alone, route):
+    steps, bind, learned, expected = each_episode_alone
 
     def together(params, initial, x):
         cell, changed = bind(params), steps.replace(observation=x)
@@ -60,22 +82,9 @@ def test_outputs_and_gradients_equal_each_episode_alone(make, route):
         flags = {"is_first": lanes.starts, "valid": lanes.valid}
         return lanes.unpack(ja.unroll(cell, carry, inputs, initial_carry=initial, **flags)[1])
 
-    def alone(params, initial, x):
-        outputs = jnp.zeros((9, 3, 4))
-        for run in runs_of(jax.device_get(steps)):
-            carry = initial
-            for row in run:
-                carry, y = bind(params)(carry, x[row])
-                outputs = outputs.at[row].set(y)
-        return outputs
-
-    def with_gradients(function):
-        outputs, pull = jax.vjp(function, *learned, steps.observation)
-        return jax.tree.leaves((outputs, pull(jax.random.normal(KEY, outputs.shape))))
-
-    found = with_gradients(jax.jit(together))
+    found = with_gradients(jax.jit(together), *learned, steps.observation)
     chex.assert_tree_all_finite(found)
-    chex.assert_trees_all_close(found, with_gradients(alone), atol=1e-5)
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
 
 
 def test_a_linen_cell_initialises_inside_a_module():

@@ -10,6 +10,7 @@ import pytest
 import jaxagents as ja
 from tests.oracles import assert_windows, find_runs, random_steps
 
+pytestmark = pytest.mark.optimized
 KEY = jax.random.key(0)
 
 
@@ -25,7 +26,7 @@ def filled(values, capacity, **options):
 
 
 def pairs(buffer, state):
-    windows = buffer.sample(state, KEY, num_windows=200, length=2).steps
+    windows = jax.device_get(buffer.sample(state, KEY, num_windows=200, length=2).steps)
     return set(map(tuple, windows.action.T[windows.valid[1]].tolist()))
 
 

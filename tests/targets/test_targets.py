@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import chex
@@ -18,6 +19,7 @@ TARGETS = [
     ja.retrace,
 ]
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda f: f.__name__)
+pytestmark = pytest.mark.optimized
 methods = pytest.mark.parametrize("method", METHODS)
 NUMBERS = ("rewards", "values", "q_values", "next_values", "ratios", "discount", "lambda_")
 
@@ -93,14 +95,20 @@ def test_equals_its_definition(target, method, x64):
         assert_close(found, by_definition(target, inputs), 1e-12 if x64 else 3e-5)
 
 
+@functools.cache
+def long_runs_and_their_gae(shape, per_step):
+    inputs = random_inputs(0, shape, end=0.004, hole=0.002, per_step=per_step)
+    return inputs, by_definition(ja.gae, inputs)
+
+
 @methods
 @pytest.mark.parametrize(
     "shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (40, 900), (1500, 3), (13, 700)]
 )
 @pytest.mark.parametrize("per_step", [False, True])
 def test_every_loop_shape(shape, method, per_step):
-    inputs = random_inputs(0, shape, end=0.004, hole=0.002, per_step=per_step)
-    assert_close(call(ja.gae, inputs, method=method), by_definition(ja.gae, inputs))
+    inputs, expected = long_runs_and_their_gae(shape, per_step)
+    assert_close(call(ja.gae, inputs, method=method), expected)
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9, 10**9])
