@@ -17,6 +17,8 @@ MOVED = {
     "data.ring": "replay.ring",
     "data.shuffling": "data.iterators.shuffling",
     "data.source": "data.iterators.source",
+    "envs.gymnasium_collector": "envs.suites.gymnasium",
+    "envs.gymnax_collector": "envs.suites.gymnax",
     "history.counting": "history.packing.counting_sort",
     "history.packed": "history.packing.features",
     "history.ranking": "history.packing.order",

@@ -1,52 +1,26 @@
-"""Collecting from any JAX environment, in one compiled scan."""
+"""`Collector`: steps from any JAX environment."""
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
+from jax.dtypes import canonicalize_dtype
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_arrays
-from jaxagents._core.checks import check_like, check_shape
+from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.keys import as_key
-from jaxagents._core.loops import scan
-from jaxagents._core.masking import where
-from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep, next_timestep
-from jaxagents.history.steps import Steps, from_fields
-
-
-@pytree
-@dataclasses.dataclass(frozen=True)
-class CollectorState:
-    """Where every lane stands. `state.replace(env_params=...)` compiles nothing anew."""
-
-    env_state: PyTree
-    env_params: PyTree
-    timestep: TimeStep
-    key: jax.Array
-    _count: jax.Array
-    _elapsed: jax.Array
-
-    replace = dataclasses.replace
-
-
-class Outcome(NamedTuple):
-    """One lane's step, followed by a reset if its episode ended."""
-
-    env_state: PyTree
-    observation: PyTree
-    next_observation: PyTree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
-    info: PyTree
+from jaxagents.envs import compiled_loop, evaluation
+from jaxagents.envs.batched import BatchedEnv
+from jaxagents.envs.compiled_loop import CollectorState
+from jaxagents.envs.evaluation import Evaluation
+from jaxagents.envs.policy import Policy, check_policy
+from jaxagents.envs.resets import Resets
+from jaxagents.history import Steps
 
 
 class Collector:
@@ -60,10 +34,17 @@ class Collector:
         action_spec: One lane's action.
         max_episode_steps: Truncates an episode at this many steps.
         info_fn: Picks what to keep of one lane's `info`; by default nothing.
+        resets: `"eager"` resets every lane at every step and selects. `"lazy"` resets only the
+            lanes that ended, for costly resets. `"auto"` picks. All give the same steps.
+        env_params_axes: Which parts of `env_params` have an axis of lanes, as in `jax.vmap`.
     """
 
     num_envs: int
     action_spec: PyTree
+    # What a suite's adapter may know of its environment.
+    _default_params: PyTree = None
+    _declared_spec: PyTree = None
+    _final_observation: Callable[[Any], PyTree] | None = None
 
     def __init__(
         self,
@@ -74,47 +55,45 @@ class Collector:
         action_spec: PyTree,
         max_episode_steps: int | None = None,
         info_fn: Callable[[Any], PyTree] | None = None,
+        resets: Resets = "eager",
+        env_params_axes: PyTree = None,
     ) -> None:
-        self._reset, self._step, self._info_fn = reset, step, info_fn
-        # Learned at the first `init`. In a cell, where `function_in_tf1` sees no change of state.
-        self._known_spec = CellType(None)
-        self._collect = jax.jit(self._scan, static_argnums=(1, 3))
-        self._limit = max_episode_steps
+        if resets not in get_args(Resets):
+            raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(resets)))
         if max_episode_steps is not None:
-            self._limit = static_int(max_episode_steps, "max_episode_steps", 1)
+            max_episode_steps = static_int(max_episode_steps, "max_episode_steps", 1)
         self.num_envs = static_int(num_envs, "num_envs", 1)
         self.action_spec = specs.from_spec(action_spec)
+        options = (max_episode_steps, info_fn, resets, env_params_axes, self._final_observation)
+        self._env = BatchedEnv(reset, step, self.num_envs, *options)
+        self._compile(None)
 
     @property
     def observation_spec(self) -> PyTree:
-        """One lane's observation. If `reset` needs parameters, call `init` first."""
-        if self._known_spec.cell_contents is None:
+        """One lane's observation, as of the last `init`. Call that first if it needs parameters."""
+        if self._seen_spec.cell_contents is None:
             try:
                 jax.eval_shape(lambda: self.init(jax.random.key(0)))
             except (AttributeError, TypeError) as error:
                 fix = "If the environment needs parameters, call init(key, env_params) first."
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
-        return self._known_spec.cell_contents
+        seen, declared = self._seen_spec.cell_contents, self._declared_spec
+        # A few environments declare one dtype and give another. Then what they give counts.
+        layouts = (
+            specs.map_specs(lambda x: (x.shape, canonicalize_dtype(x.dtype)), spec)
+            for spec in (seen, declared)
+        )
+        return declared if next(layouts) == next(layouts) else seen
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         """Starts an episode in every lane."""
-        key, reset_key = jax.random.split(as_key(key, "key"))
-        keys = jax.random.split(reset_key, self.num_envs)
-        elapsed = jnp.zeros(self.num_envs, jnp.int32)
-        env_state, observation = jax.vmap(self._reset, (0, None))(keys, env_params)
-        action = specs.zero_spec_nest(self.action_spec, (self.num_envs,))
-        pairs = jnp.stack([keys, keys], 1)
-        later = jax.eval_shape(self._advance_all, pairs, env_state, action, elapsed, env_params)
-        # A reset often starts a float at the int 0. The scan's carry needs the types of a step.
-        env_state, observation = jax.tree.map(
-            _cast, (env_state, observation), (later.env_state, later.observation)
+        if env_params is None:  # A copy, since the state may be donated.
+            env_params = jax.tree.map(_copy, self._default_params)
+        state = self._start(as_key(key, "key"), env_params)
+        self._seen_spec.cell_contents = jax.tree.map(
+            lambda x: specs.TensorSpec(x.shape[1:], x.dtype), state.timestep.observation
         )
-        if self._known_spec.cell_contents is None:
-            self._known_spec.cell_contents = jax.tree.map(
-                lambda x: specs.TensorSpec(x.shape[1:], x.dtype), observation
-            )
-        timestep = first_timestep(observation, self.action_spec, later.info, self.num_envs)
-        return CollectorState(env_state, env_params, timestep, key, jnp.uint32(0), elapsed)
+        return state.replace(env_params=env_params)
 
     def collect(
         self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
@@ -129,75 +108,51 @@ class Collector:
         check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
         return self._collect(state, policy, policy_state, static_int(num_steps, "num_steps", 1))
 
-    def _scan(
-        self, state: CollectorState, policy: Policy, policy_state: PyTree, num_steps: int
-    ) -> tuple[CollectorState, PyTree, Steps]:
-        def step(carry: Any, keys: Any) -> tuple[Any, Steps]:
-            env_state, timestep, elapsed, policy_state = carry
-            policy_key, lane_keys = keys
-            policy_state, action, extras = act(
-                policy, policy_state, timestep, policy_key, self.action_spec
-            )
-            out = self._advance_all(lane_keys, env_state, action, elapsed, state.env_params)
-            row = out._asdict() | {"observation": timestep.observation, "action": action}
-            env_state, done = row.pop("env_state"), out.terminated | out.truncated
-            following = next_timestep(out.observation, done, timestep.valid, row)
-            carry = (env_state, following, jnp.where(done, 0, elapsed + 1), policy_state)
-            return carry, from_fields(row | {"is_first": timestep.is_first, "extras": extras})
+    def evaluate(
+        self,
+        key: jax.Array,
+        policy: Policy,
+        policy_state: PyTree,
+        *,
+        max_steps: int,
+        episodes_per_lane: int = 1,
+        env_params: PyTree = None,
+    ) -> Evaluation:
+        """Plays each lane's first episodes to their ends, so that short ones are not favoured.
 
-        def keys_of(count: jax.Array) -> tuple[jax.Array, jax.Array]:
-            policy_key, env_key = jax.random.split(jax.random.fold_in(state.key, count))
-            return policy_key, jax.random.split(env_key, (self.num_envs, 2))
-
-        # Keys are made in one pass, and by step number, so that it doesn't matter where calls end.
-        keys = jax.vmap(keys_of)(state._count + jnp.arange(num_steps, dtype=jnp.uint32))
-        carry = (state.env_state, state.timestep, state._elapsed, policy_state)
-        (env_state, timestep, elapsed, policy_state), steps = scan(step, carry, keys)
-        count = state._count + num_steps
-        state = CollectorState(env_state, state.env_params, timestep, state.key, count, elapsed)
-        return state, policy_state, steps
-
-    def _advance_all(
-        self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
-    ) -> Outcome:
-        def one(*lane: Any) -> Outcome:
-            out = self._advance(*lane)
-            check_shape(out.reward, "the environment's reward", (), "any one number")
-            info = None if self._info_fn is None else as_arrays(self._info_fn(out.info), "info")
-            out = out._replace(reward=jnp.asarray(out.reward, float), info=info)
-            return jax.tree.map(lambda x: _cast(x, jnp.asarray(x)), out)
-
-        return jax.vmap(one, (0, 0, 0, 0, None))(keys, env_state, action, elapsed, params)
-
-    def _advance(
-        self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
-    ) -> Outcome:
-        result = self._step(keys[0], env_state, action, params)
-        if len(result) != 6:
-            expected = "(env_state, observation, reward, terminated, truncated, info)"
-            raise TypeError(mistake("step", expected, f"{len(result)} values"))
-        env_state, observation, reward, terminated, truncated, info = result
-        reward = spoil(not_flags(terminated, truncated), jnp.asarray(reward, float))
-        terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
-        if self._limit is not None:
-            truncated |= elapsed + 1 >= self._limit
-        stepped = {"env_state": env_state, "observation": observation}
-        fresh = dict(zip(stepped, self._reset(keys[1], params), strict=True))
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), bool), (stepped, fresh))
-        check_like(shapes[0], "step", shapes[1], "reset")
-        with jax.numpy_dtype_promotion("standard"):  # A reset may start a float at the int 0.
-            now = where(terminated | truncated, fresh, stepped)
-        observation = jax.tree.map(_cast, observation, now["observation"])
-        return Outcome(
-            now["env_state"], now["observation"], observation, reward, terminated, truncated, info
+        It stores no rollout, stops when all are done, and has no gradient. An episode that is
+        still going after a lane's `max_steps` steps in all is not `valid`, and gets a warning.
+        """
+        check_policy(policy)
+        max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
+        result = self._evaluate(
+            self.init(key, env_params), policy, policy_state, episodes, max_steps
         )
+        evaluation.warn_if_cut(result, max_steps)
+        return result
+
+    def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
+        """What `collect` would give for one step, as `[1, num_envs]` `ShapeDtypeStruct`s."""
+        return jax.eval_shape(lambda s, p: self.collect(s, policy, p, 1)[2], state, policy_state)
+
+    def _compile(self, seen_spec: PyTree) -> None:
+        env = self._env
+        if env.resets != "eager":  # These are traced several times, which `jit` remembers.
+            env = dataclasses.replace(env, reset=jax.jit(env.reset), step=jax.jit(env.step))
+        fixed = (env, self.action_spec)
+        self._start = jax.jit(partial(compiled_loop.start, *fixed))
+        self._collect = jax.jit(partial(compiled_loop.collect, *fixed), static_argnums=(1, 3))
+        self._evaluate = jax.jit(partial(compiled_loop.evaluate, *fixed), static_argnums=(1, 3))
+        self._seen_spec = CellType(seen_spec)  # In a cell, `function_in_tf1` lets `init` set it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        compiled = dict.fromkeys(("_start", "_collect", "_evaluate"))
+        return vars(self) | compiled | {"_seen_spec": self._seen_spec.cell_contents}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._compile(attributes["_seen_spec"])
 
 
-def _flag(value: Any, name: str) -> jax.Array:
-    check_shape(value, f"the environment's {name}", (), "any one flag")
-    return jnp.asarray(as_flags(value, name))
-
-
-def _cast(x: Any, like: Any) -> jax.Array:
-    """`x` with the dtype of `like`, strongly typed: a weak type in a state traces twice."""
-    return x if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else jnp.asarray(x, like.dtype)
+def _copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, jax.Array) else leaf

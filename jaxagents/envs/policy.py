@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake
@@ -44,17 +43,15 @@ class TimeStep:
 Policy = Callable[[Tree, TimeStep, jax.Array], tuple[Tree, PyTree, PyTree]]
 
 
-def first_timestep(observation: PyTree, action_spec: PyTree, info: PyTree, lanes: int) -> TimeStep:
-    """The start of every lane; `info` gives the shapes and dtypes alone."""
-    action = specs.zero_spec_nest(action_spec, (lanes,))
-    info = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), info)
-    flags = [jnp.ones(lanes, bool) for _ in range(2)]  # Separate, so that a state can be donated.
-    return TimeStep(observation, *flags, action, jnp.zeros(lanes, float), info)  # type: ignore[call-arg]
+def first_timestep(observation: PyTree, action: PyTree, reward: Any, info: PyTree) -> TimeStep:
+    """The start of every lane. The last three arguments give shapes and dtypes alone."""
+    before = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (action, reward, info))
+    return TimeStep(observation, jnp.ones(len(reward), bool), jnp.ones(len(reward), bool), *before)
 
 
-def next_timestep(observation: PyTree, is_first: Any, valid: Any, row: dict[str, Any]) -> TimeStep:
-    before = mask(~is_first, (row["action"], row["reward"], row["info"]))
-    return TimeStep(observation, is_first, valid, *before)
+def next_timestep(observation: PyTree, is_first: Any, valid: Any, *before: PyTree) -> TimeStep:
+    """`before` is the last step's action, reward and info."""
+    return TimeStep(observation, is_first, valid, *mask(~is_first, before))
 
 
 def check_policy(policy: Policy) -> None:

@@ -8,6 +8,7 @@ from jaxagents.history.packing.features import (
 )
 from jaxagents.history.packing.pack import pack_history
 from jaxagents.history.statistics import RunningMoments, masked_mean, standardize
+from jaxagents.history.statistics.scaler import ReturnScaler
 from jaxagents.history.statistics.tracker import Episodes, EpisodeTracker
 from jaxagents.history.steps import Steps
 from jaxagents.history.windows import n_step_transition, sample_windows
@@ -19,6 +20,7 @@ __all__ = [
     "Lanes",
     "PackedHistoryFeatures",
     "PackedHistoryFeaturesView",
+    "ReturnScaler",
     "RunningMoments",
     "Steps",
     "masked_mean",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_array, sum_dtype
+from jaxagents._core.arrays import as_array, as_bounded, sum_dtype
 from jaxagents._core.checks import check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
@@ -78,12 +79,19 @@ class RunningMoments:
             jax.tree.map(merge, old.variance, variance, gaps),
         )
 
-    def normalize(self, x: PyTree, *, epsilon: float = 1e-8) -> PyTree:
-        """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes."""
+    def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
+        """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size."""
+        if clip is not None:
+            check_shape(clip, "clip", (), "any one number")
+            clip = as_bounded(clip, "clip", 0, math.inf, "To clip nothing, pass None.")
 
         def one(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
             leaf, mean, variance = (y.astype(sum_dtype(leaf, mean)) for y in (leaf, mean, variance))
-            return over_deviation(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
+            scaled = over_deviation(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
+            if clip is None:
+                return scaled
+            limit = jnp.where(clip < 0, jnp.nan, jnp.asarray(clip, scaled.dtype))
+            return jnp.clip(scaled, -limit, limit)
 
         moments = self._as_floats()
         return jax.tree.map(one, moments._checked(x)[0], moments.mean, moments.variance)

@@ -1,0 +1,71 @@
+"""Scoring a policy on each lane's first episodes, one step at a time. Both loops use it."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxagents._core.arrays import namespace
+from jaxagents._core.errors import is_traced, mistake, static_int, warn
+from jaxagents._core.masking import mask, where
+from jaxagents._core.types import PyTree
+from jaxagents.envs.policy import TimeStep
+from jaxagents.history.fields import Fields
+
+
+class Evaluation(NamedTuple):
+    """Each lane's first episodes. Every leaf leads with `[episodes_per_lane, num_envs]`.
+
+    Attributes:
+        returns: The sum of each episode's rewards.
+        lengths: Its number of steps.
+        valid: Whether it ended. One that `max_steps` cut has its figures so far.
+        info: What `info_fn` kept of its last step.
+    """
+
+    returns: jax.Array
+    lengths: jax.Array
+    valid: jax.Array
+    info: PyTree
+
+
+def checked_limits(max_steps: int, episodes_per_lane: int) -> tuple[int, int]:
+    return static_int(max_steps, "max_steps", 1), static_int(
+        episodes_per_lane, "episodes_per_lane", 1
+    )
+
+
+def no_episodes(timestep: TimeStep, episodes_per_lane: int) -> Evaluation:
+    """The figures before the first step."""
+    xp = namespace(timestep.valid)
+    row = (timestep.previous_reward, timestep.valid.astype("int32"), timestep.valid, timestep.info)
+    blank = jax.tree.map(lambda x: xp.zeros((episodes_per_lane, *x.shape), x.dtype), row)
+    return Evaluation(*blank)
+
+
+def playing(so_far: Evaluation, max_steps: Any) -> Any:
+    """The lanes that have episodes left to finish, and steps left to take."""
+    return ~so_far.valid[-1] & (so_far.lengths.sum(0) < max_steps)
+
+
+def with_step(so_far: Evaluation, row: Fields, max_steps: Any) -> Evaluation:
+    """Adds one row of steps to the episode that each lane is in."""
+    xp = namespace(so_far.valid)
+    current = xp.arange(len(so_far.valid))[:, None] == so_far.valid.sum(0)[None]
+    current &= (row["valid"] & playing(so_far, max_steps))[None]
+    reward, ended, info = jax.tree.map(
+        lambda x: xp.broadcast_to(x, (len(current), *x.shape)),
+        (row["reward"], row["terminated"] | row["truncated"], row["info"]),
+    )
+    return Evaluation(
+        so_far.returns + mask(current, reward),
+        so_far.lengths + current.astype("int32"),
+        so_far.valid | (current & ended),
+        where(current, info, so_far.info),
+    )
+
+
+def warn_if_cut(result: Evaluation, max_steps: int) -> None:
+    if not is_traced(result) and (cut := int((~result.valid).sum())):
+        found = f"{cut} of {result.valid.size} unfinished after max_steps={max_steps}"
+        fix = "Raise it: leaving them out, with `valid`, favours short episodes."
+        warn(mistake("evaluate", "every episode to end", found, fix))

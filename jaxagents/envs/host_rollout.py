@@ -1,0 +1,112 @@
+"""The arrays of one rollout on the host: made in advance, and filled a step at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxagents._core.arrays import as_array
+from jaxagents._core.casts import cast
+from jaxagents._core.checks import check_like, check_shape, same_structure
+from jaxagents._core.errors import named_leaves
+from jaxagents._core.types import PyTree
+from jaxagents.envs.host_env import HostEnv, Infos
+from jaxagents.envs.policy import TimeStep
+from jaxagents.history.fields import Fields
+
+
+class Rollout:
+    """Arrays of what a policy sees have one row more, which is where the next rollout starts."""
+
+    def __init__(
+        self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None, start: TimeStep, rows: int
+    ) -> None:
+        self._env, self._info_fn, self._row = env, info_fn, 0
+        self._observation = env.observations.empty(rows + 1)
+        self._successor, self._action = env.observations.empty(rows), env.actions.empty(rows)
+        self._reward = np.empty((rows, *start.previous_reward.shape), start.previous_reward.dtype)
+        self._terminated, self._truncated = np.empty((2, rows, env.num_envs), bool)
+        self._is_first, self._valid = np.ones((2, rows + 1, env.num_envs), bool)
+        self._is_first[0], self._valid[0] = start.is_first, start.valid
+        for column, leaf in zip(self._observation, jax.tree.leaves(start.observation), strict=True):
+            column[0] = leaf
+        self._extras: list[PyTree] = []
+        self._infos: list[PyTree] = []
+        # The arguments of `next_timestep`, whose masking costs nothing unless a policy needs it.
+        self.timestep: tuple[Any, ...] = (start.observation, start.is_first, start.valid)
+        self.timestep += (start.previous_action, start.previous_reward, start.info)
+
+    def step(self, action: PyTree, extras: PyTree) -> None:
+        """Steps the environment, and fills the next row."""
+        env, t = self._env, self._row
+        for column, leaf in zip(self._action, jax.tree.leaves(action), strict=True):
+            column[t] = leaf
+        taken = [column[t] for column in self._action]
+        result = env.step(env.actions.native(taken))
+        observation, successor, reward, terminated, truncated, infos = result
+        if not t and np.shape(reward) != self._reward.shape[1:]:
+            check_shape(reward, "the environment's reward", self._reward.shape[1:], "its lanes")
+        self._reward[t], self._terminated[t], self._truncated[t] = reward, terminated, truncated
+        for column, leaf in zip(self._observation, observation, strict=True):
+            column[t + 1] = leaf
+        for column, leaf in zip(self._successor, successor, strict=True):
+            column[t] = leaf
+
+        valid, ended = self._valid[t], self._terminated[t] | self._truncated[t]
+        if env.has_filler:
+            self._is_first[t + 1], self._valid[t + 1] = ~valid, ~(ended & valid)
+        else:
+            self._is_first[t + 1] = ended
+        info = self._kept(infos, valid) if self._info_fn else None
+        self._extras.append(extras)
+        self._infos.append(info)
+        seen = env.observations.nest([x[t + 1] for x in self._observation])
+        before = (env.actions.nest(taken), self._reward[t], info)
+        self.timestep = (seen, self._is_first[t + 1], self._valid[t + 1], *before)
+        self._row += 1
+
+    def finish(self) -> tuple[TimeStep, Fields]:
+        """Where the lanes now stand, and the fields of the steps."""
+        env, valid = self._env, self._valid[:-1]
+        outcome = dict(reward=self._reward, terminated=self._terminated, truncated=self._truncated)
+        if env.has_filler and not valid.all():
+            for column in (*outcome.values(), *self._successor):
+                column[~valid] = 0
+        fields = outcome | dict(
+            observation=env.observations.nest([x[:-1] for x in self._observation]),
+            next_observation=env.observations.nest(self._successor),
+            action=env.actions.nest(self._action),
+            valid=valid,
+            is_first=self._is_first[:-1],
+            extras=_stacked(self._extras),
+            info=_stacked(self._infos),
+        )
+        # Copies, so that the state neither shares the rollout's memory nor keeps it alive.
+        timestep = TimeStep(*jax.tree.map(np.ndarray.copy, self.timestep))
+        if timestep.is_first.any():
+            before = (timestep.previous_action, timestep.previous_reward, timestep.info)
+            for leaf in jax.tree.leaves(before):
+                leaf[timestep.is_first] = 0
+        return timestep, fields
+
+    def _kept(self, infos: Infos, valid: np.ndarray) -> PyTree:
+        """What `info_fn` keeps of each lane, in the shapes and dtypes that it first gave."""
+        assert self._info_fn is not None  # For mypy.
+        like = "its result on a reset's info"
+        kept = jax.tree.map(np.zeros_like, self.timestep[-1])
+        columns = list(named_leaves(kept, "info_fn(info)"))
+        for lane in np.flatnonzero(valid).tolist():
+            own = self._info_fn(infos(lane))
+            if not same_structure(own, kept):
+                check_like(own, "info_fn(info)", kept, like)
+            leaves = jax.tree.leaves(own)
+            for (path, column), leaf in zip(columns, leaves, strict=True):
+                leaf = np.asarray(as_array(leaf, path))
+                check_shape(leaf, path, column.shape[1:], like)
+                column[lane] = cast(leaf, column.dtype, path, f"Make {like} a float too.")
+        return kept
+
+
+def _stacked(rows: list[PyTree]) -> PyTree:
+    return None if rows[0] is None else jax.tree.map(lambda *x: np.array(x), *rows)

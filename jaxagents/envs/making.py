@@ -1,0 +1,86 @@
+"""`make_collector`: the right collector for an environment of any known suite."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack, cast, get_args
+
+from jaxagents._core.errors import mistake
+from jaxagents._core.types import PyTree
+from jaxagents.envs.collector import Collector
+from jaxagents.envs.host_env import EnvList
+from jaxagents.envs.host_loop import HostCollector
+from jaxagents.envs.resets import Resets
+from jaxagents.envs.suites import brax, craftax, dm_env, gymnasium, gymnax, jumanji, playground
+from jaxagents.envs.suites.common import is_a
+
+_KNOWN = "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, Gymnasium (ALE, EnvPool) or dm_env"
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Collector`."""
+
+    action_spec: PyTree
+    max_episode_steps: int | None
+    info_fn: Callable[[Any], PyTree] | None
+    resets: Resets
+    env_params_axes: PyTree
+
+
+def make_collector(env: Any, num_envs: int | None = None, **options: Unpack[Options]) -> Collector:
+    """A collector for an environment of any known suite, which it tells by class.
+
+    Whatever the suite's own auto-reset does, the steps have the true final observation, and
+    truncation apart from termination wherever the suite lets them be told apart.
+
+    Args:
+        env: From gymnax, Brax, MuJoCo Playground, Craftax or Jumanji. Or, on the host, from
+            Gymnasium (ALE and EnvPool too) or dm_env: one, a list of them, or a vector of them.
+        num_envs: How many lanes of a JAX environment to run. On the host, `env` says how many.
+        **options: Those of `Collector`, but `resets` is `"auto"` by default.
+    """
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(mistake("make_collector", f"options out of {known}", ", ".join(unknown)))
+    if options.get("resets", "auto") not in get_args(Resets):
+        raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(options["resets"])))
+    if adapter := _compiled_adapter(env):
+        return adapter.make(env, num_envs, **options)
+
+    is_vector = is_a(env, "gymnasium", "VectorEnv")
+    for name in ("action_spec", "env_params_axes", *["max_episode_steps"] * is_vector):
+        if options.get(name) is not None:
+            fix = "Set it on the environment when you make it."
+            raise ValueError(mistake(name, "None for this environment", options.get(name), fix))
+    made: HostCollector
+    if is_vector:
+        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
+    else:
+        envs = list(map(_single, env if isinstance(env, list | tuple) and env else [env]))
+        made = HostCollector(
+            EnvList(envs, options.get("max_episode_steps")), options.get("info_fn")
+        )
+    if num_envs not in (None, made.num_envs):
+        fix = "On the host each lane is an environment of its own: pass a list or a vector of them."
+        raise ValueError(mistake("num_envs", f"None or {made.num_envs}", num_envs, fix))
+    return cast(Collector, made)  # It has the same members, and a state of its own.
+
+
+def _compiled_adapter(env: Any) -> Any:
+    if is_a(env, "gymnax", "Environment", "GymnaxWrapper"):
+        return gymnax
+    if is_a(env, "brax", "Env") or is_a(env, "mujoco_playground", "MjxEnv"):
+        return playground if is_a(env.unwrapped, "mujoco_playground", "MjxEnv") else brax
+    if is_a(env, "craftax", "EnvironmentAutoReset", "EnvironmentNoAutoReset"):
+        return craftax
+    return jumanji if is_a(env, "jumanji", "Environment") else None
+
+
+def _single(env: Any) -> Any:
+    if is_a(env, "gymnasium", "Env") and not is_a(env, "gymnasium", "VectorEnv"):
+        return gymnasium.Single(env)
+    if is_a(env, "dm_env", "Environment"):
+        return dm_env.Single(env)
+    found = type(env).__name__
+    fix = "For any other JAX environment, pass its reset and step to ja.envs.Collector."
+    if _compiled_adapter(env):
+        found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
+    raise TypeError(mistake("env", f"an environment from {_KNOWN}", found, fix))
