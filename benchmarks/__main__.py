@@ -3,7 +3,18 @@ import importlib
 
 import jax
 
-SUITES = ["pack", "gae", "recurrent", "replay", "ppo", "host_iterator", "offline", "depth"]
+SUITES = [
+    "pack",
+    "gae",
+    "recurrent",
+    "replay",
+    "ppo",
+    "craftax",
+    "host_step",
+    "host_iterator",
+    "offline",
+    "depth",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {SUITES}; by default all")
