@@ -107,11 +107,13 @@ class BatchedEnv:
         env_state, observation, reward, terminated, truncated, info = result
         reward = as_real(reward, "the environment's reward")
         flags: Any = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
-        for name, x in zip(("terminated", "truncated", "reward"), (*flags, reward), strict=True):
-            if x.shape:
-                raise ValueError(
-                    mistake(f"the environment's {name}", "shape ()", x.shape, _ONE_LANE)
-                )
+        for name, flag in zip(("terminated", "truncated"), flags, strict=True):
+            if flag.shape:
+                name = f"the environment's {name}"
+                raise ValueError(mistake(name, "one flag, of shape ()", flag.shape, _ONE_LANE))
+        if reward.shape == (1,):
+            expected, fix = "a number, or one for each of several agents", "Return reward[0]."
+            raise ValueError(mistake("the environment's reward", expected, "shape (1,)", fix))
         reward = spoil(not_flags(terminated, truncated), jnp.asarray(reward, float))
         successor = self.final_observation(info) if self.final_observation else observation
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")

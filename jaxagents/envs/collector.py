@@ -41,6 +41,7 @@ class Collector:
 
     num_envs: int
     action_spec: PyTree
+    agents: tuple[str, ...] = ()  # The names of a reward's entries, where a suite has them.
     # What a suite's adapter may know of its environment.
     _default_params: PyTree = None
     _declared_spec: PyTree = None
@@ -77,13 +78,7 @@ class Collector:
             except (AttributeError, TypeError) as error:
                 fix = "If the environment needs parameters, call init(key, env_params) first."
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
-        seen, declared = self._seen_spec.cell_contents, self._declared_spec
-        # A few environments declare one dtype and give another. Then what they give counts.
-        layouts = (
-            specs.map_specs(lambda x: (x.shape, canonicalize_dtype(x.dtype)), spec)
-            for spec in (seen, declared)
-        )
-        return declared if next(layouts) == next(layouts) else seen
+        return _true_spec(self._seen_spec.cell_contents, self._declared_spec)
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         """Starts an episode in every lane."""
@@ -152,6 +147,20 @@ class Collector:
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self._compile(attributes["_seen_spec"])
+
+
+def spec_of(values: PyTree, declared: PyTree = None) -> PyTree:
+    """The specs of some arrays: the `declared` ones, if they have those shapes and dtypes."""
+    return _true_spec(jax.tree.map(lambda x: specs.TensorSpec(x.shape, x.dtype), values), declared)
+
+
+def _true_spec(seen: PyTree, declared: PyTree) -> PyTree:
+    # A few environments declare one dtype and give another. Then what they give counts.
+    layouts = (
+        specs.map_specs(lambda x: (x.shape, canonicalize_dtype(x.dtype)), spec)
+        for spec in (seen, declared)
+    )
+    return declared if next(layouts) == next(layouts) else seen
 
 
 def _copy(leaf: Any) -> Any:

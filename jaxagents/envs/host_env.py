@@ -17,12 +17,13 @@ Infos = Callable[[int], Any]  # Gives one lane's info, which is seldom wanted.
 
 
 class Layout:
-    """The leaves of a nest of specs, each with an axis of lanes, in JAX's dtypes."""
+    """The leaves of a nest of specs, in JAX's dtypes, with an axis for any lanes."""
 
-    def __init__(self, spec: PyTree, num_envs: int, name: str) -> None:
+    def __init__(self, spec: PyTree, num_envs: int | None, name: str) -> None:
         pairs = jax.tree.leaves_with_path(spec, specs.is_spec)
         self._structure: Any = jax.tree.structure(spec, specs.is_spec)
-        self.shapes = [(num_envs, *leaf.shape) for _, leaf in pairs]
+        lanes = () if num_envs is None else (num_envs,)
+        self.shapes = [(*lanes, *leaf.shape) for _, leaf in pairs]
         self.dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for _, leaf in pairs]
         self._native = [leaf.dtype for _, leaf in pairs]
         self._names = [path for path, _ in named_leaves(spec, name, specs.is_spec)]
@@ -79,6 +80,7 @@ class HostEnv(Protocol):
     """Lanes that restart by themselves. Observations are leaves, which the loop copies at once."""
 
     num_envs: int
+    agents: tuple[str, ...]
     observation_spec: PyTree
     action_spec: PyTree
     observations: Layout
@@ -97,6 +99,7 @@ class SingleEnv(Protocol):
 
     observation_spec: PyTree
     action_spec: PyTree
+    agents: tuple[str, ...]
     part: Any  # The object that holds its state.
 
     def reset(self, seed: int | None) -> tuple[PyTree, Any]: ...
@@ -115,8 +118,9 @@ class EnvList:
             fix = "Make each anew: [make() for _ in range(n)]."
             raise ValueError(mistake("env", "a list of separate environments", "one twice", fix))
         self.observation_spec, self.action_spec = envs[0].observation_spec, envs[0].action_spec
+        self.agents = envs[0].agents
         for lane, env in enumerate(envs):
-            for name in ("observation_spec", "action_spec"):
+            for name in ("agents", "observation_spec", "action_spec"):
                 if getattr(env, name) != getattr(self, name):
                     due = f"{getattr(self, name)}, like env[0]"
                     raise ValueError(mistake(f"env[{lane}]'s {name}", due, getattr(env, name)))

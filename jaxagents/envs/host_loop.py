@@ -57,11 +57,12 @@ class HostCollector:
     num_envs: int
     observation_spec: PyTree
     action_spec: PyTree
+    agents: tuple[str, ...] = ()
     _observation: PyTree = None  # Where the lanes stand, which tells another collector's state.
 
     def __init__(self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None) -> None:
         self._env, self._info_fn, self._stamp = env, info_fn, 0
-        self.num_envs = env.num_envs
+        self.num_envs, self.agents = env.num_envs, env.agents
         self.observation_spec, self.action_spec = env.observation_spec, env.action_spec
 
     def init(self, key: jax.Array, env_params: None = None) -> HostState:
@@ -86,7 +87,9 @@ class HostCollector:
             observation, _ = self._env.reset(seed)
         info = jax.tree.map(lambda x: np.stack([x] * self.num_envs), as_arrays(info, "info"))
         observation = self._env.observations.nest(map(np.array, observation))
-        timestep = first_timestep(observation, action, jnp.zeros(self.num_envs, float), info)
+        agents = (len(self.agents),) if len(self.agents) > 1 else ()
+        reward = jnp.zeros((self.num_envs, *agents), float)
+        timestep = first_timestep(observation, action, reward, info)
         return self._state(jax.device_get(timestep), key, 0)
 
     def collect(

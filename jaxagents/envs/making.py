@@ -9,10 +9,24 @@ from jaxagents.envs.collector import Collector
 from jaxagents.envs.host_env import EnvList
 from jaxagents.envs.host_loop import HostCollector
 from jaxagents.envs.resets import Resets
-from jaxagents.envs.suites import brax, craftax, dm_env, gymnasium, gymnax, jumanji, playground
+from jaxagents.envs.suites import (
+    brax,
+    craftax,
+    dm_env,
+    gymnasium,
+    gymnax,
+    jaxmarl,
+    jumanji,
+    pettingzoo,
+    pgx,
+    playground,
+)
 from jaxagents.envs.suites.common import is_a
 
-_KNOWN = "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, Gymnasium (ALE, EnvPool) or dm_env"
+_KNOWN = (
+    "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx, JaxMARL, Gymnasium (ALE, EnvPool), "
+    "dm_env or PettingZoo's parallel API"
+)
 
 
 class Options(TypedDict, total=False):
@@ -32,8 +46,9 @@ def make_collector(env: Any, num_envs: int | None = None, **options: Unpack[Opti
     truncation apart from termination wherever the suite lets them be told apart.
 
     Args:
-        env: From gymnax, Brax, MuJoCo Playground, Craftax or Jumanji. Or, on the host, from
-            Gymnasium (ALE and EnvPool too) or dm_env: one, a list of them, or a vector of them.
+        env: From gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx or JaxMARL. Or, on the
+            host, from Gymnasium (ALE and EnvPool too), dm_env or PettingZoo's parallel API: one,
+            a list of them, or a vector of them.
         num_envs: How many lanes of a JAX environment to run. On the host, `env` says how many.
         **options: Those of `Collector`, but `resets` is `"auto"` by default.
     """
@@ -71,6 +86,10 @@ def _compiled_adapter(env: Any) -> Any:
         return playground if is_a(env.unwrapped, "mujoco_playground", "MjxEnv") else brax
     if is_a(env, "craftax", "EnvironmentAutoReset", "EnvironmentNoAutoReset"):
         return craftax
+    if is_a(env, "jaxmarl", "MultiAgentEnv", "JaxMARLWrapper"):
+        return jaxmarl
+    if is_a(env, "pgx", "Env"):
+        return pgx
     return jumanji if is_a(env, "jumanji", "Environment") else None
 
 
@@ -79,8 +98,12 @@ def _single(env: Any) -> Any:
         return gymnasium.Single(env)
     if is_a(env, "dm_env", "Environment"):
         return dm_env.Single(env)
+    if is_a(env, "pettingzoo", "ParallelEnv"):
+        return pettingzoo.Single(env)
     found = type(env).__name__
     fix = "For any other JAX environment, pass its reset and step to ja.envs.Collector."
-    if _compiled_adapter(env):
+    if is_a(env, "pettingzoo", "AECEnv"):
+        fix = "Make it with parallel_env, or convert it with pettingzoo.utils.conversions."
+    elif _compiled_adapter(env):
         found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
     raise TypeError(mistake("env", f"an environment from {_KNOWN}", found, fix))

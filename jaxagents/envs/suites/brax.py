@@ -1,6 +1,5 @@
 """Brax, bare or wrapped. Its `env_params` are a `System`, in place of the environment's own."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents.envs.collector import Collector
-from jaxagents.envs.suites.common import collector, is_a, layers, rewrapped
+from jaxagents.envs.suites.common import clone, collector, is_a, layers, rewrapped
 
 
 def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
@@ -39,7 +38,7 @@ def physics_collector(env: Any, num_envs: Any, model: str, options: dict[str, An
 
 def _with_model(env: Any, wrappers: list[Any], attribute: str, model: Any) -> Any:
     if model is not None:
-        env = copy.copy(env)
+        env = clone(env)
         setattr(env, attribute, model)
     return rewrapped(env, wrappers, "env")
 

@@ -1,6 +1,5 @@
 """What the adapters of JAX suites share."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +21,17 @@ def layers(env: Any, inner: str) -> list[Any]:
     return [env, *layers(vars(env)[inner], inner)] if inner in vars(env) else [env]
 
 
+def clone(env: Any) -> Any:
+    """A shallow copy. `copy.copy` recurses for ever in a wrapper that forwards every attribute."""
+    twin = object.__new__(type(env))
+    vars(twin).update(vars(env))
+    return twin
+
+
 def rewrapped(env: Any, wrappers: list[Any], inner: str) -> Any:
     """`env` inside copies of `wrappers`, which are listed from the outside in."""
     for wrapper in reversed(wrappers):
-        wrapper = copy.copy(wrapper)
+        wrapper = clone(wrapper)
         vars(wrapper)[inner], env = env, wrapper
     return env
 
@@ -38,11 +44,13 @@ def collector(
     *,
     default_params: PyTree = None,
     observation_spec: PyTree = None,
+    agents: tuple[str, ...] = (),
 ) -> Collector:
-    """A `Collector` that also knows its suite's default parameters and declared observations."""
+    """A `Collector` that also knows its suite's parameters, observations and agents."""
     options.setdefault("resets", "auto")
     made = Collector(reset, step, required(num_envs), **options)
     made._default_params, made._declared_spec = default_params, observation_spec
+    made.agents = agents
     return made
 
 

@@ -10,6 +10,8 @@ from jaxagents._core.types import PyTree
 class Single:
     """A `SingleEnv`. Its info holds the step's discount."""
 
+    agents: tuple[str, ...] = ()
+
     def __init__(self, env: Any) -> None:
         self.part = env
         self.observation_spec = specs.from_dm_env(env.observation_spec())

@@ -37,6 +37,8 @@ class GymnasiumCollector(HostCollector):
 class Single:
     """A `SingleEnv`."""
 
+    agents: tuple[str, ...] = ()
+
     def __init__(self, env: Any) -> None:
         self.step, self._env, self.part = env.step, env, env.unwrapped
         self.observation_spec = specs.from_gymnasium(env.observation_space)
@@ -48,6 +50,8 @@ class Single:
 
 class Vector:
     """A `HostEnv`."""
+
+    agents: tuple[str, ...] = ()
 
     def __init__(self, env: Any) -> None:
         vector = import_optional("gymnasium", "GymnasiumCollector").vector

@@ -8,6 +8,7 @@ import jax
 from jaxagents import specs
 from jaxagents._core.types import PyTree
 from jaxagents.envs.collector import Collector
+from jaxagents.envs.suites.agents import without_lone_axis
 from jaxagents.envs.suites.common import collector, is_a, layers, refuse_params, rewrapped
 
 _BATCH_OR_RESET = ("VmapWrapper", "AutoResetWrapper", "VmapAutoResetWrapper")
@@ -45,4 +46,5 @@ def _step(env: Any, key: jax.Array, state: Any, action: PyTree, params: None) ->
     state, timestep = env.step(state, action)
     terminated = timestep.last() & (timestep.discount == 0).all()
     truncated = timestep.last() & ~terminated
-    return state, timestep.observation, timestep.reward, terminated, truncated, timestep.extras
+    reward = without_lone_axis(timestep.reward)
+    return state, timestep.observation, reward, terminated, truncated, timestep.extras
