@@ -23,15 +23,16 @@ def random_flags(rng, shape, end=0.1, hole=0.1):
     }
 
 
-def random_steps(seed, shape, end=0.1, hole=0.1, first=None):
+def random_steps(seed, shape, end=0.1, hole=0.1, first=None, reward_shape=()):
     """Steps with NaN in their padding. Each action is the number of its row."""
     rng = np.random.default_rng(seed)
     flags = random_flags(rng, shape, end, hole)
-    observation, reward = rng.normal(size=(*shape, 3)), rng.normal(size=shape)
+    observation, reward = rng.normal(size=(*shape, 3)), rng.normal(size=shape + reward_shape)
     observation[~flags["valid"]] = reward[~flags["valid"]] = np.nan
-    action = np.arange(reward.size, dtype=np.int32).reshape(shape)
+    action = np.arange(flags["valid"].size, dtype=np.int32).reshape(shape)
     is_first = None if first is None else rng.random(shape) < first
-    return ja.Steps(observation, action, reward, **flags, is_first=is_first)
+    flags |= {"is_first": is_first, "reward_axes": len(reward_shape)}
+    return ja.Steps(observation, action, reward, **flags)
 
 
 def find_runs(terminated, truncated, valid, is_first=None):

@@ -15,9 +15,9 @@ from jaxagents.history.fields import FIELDS, Fields, mark_interrupted_ends
 def concatenate(episodes: list[Fields], capacity: int | None) -> Fields:
     """The work of `Steps.from_episodes`. Concrete episodes are joined on the host."""
     for number, episode in enumerate(episodes):
-        if np.ndim(episode["reward"]) != 1:
+        if np.ndim(episode["terminated"]) != 1:
             fix = "Call flatten() on a [T, B] rollout."
-            found = f"shape {np.shape(episode['reward'])}"
+            found = f"shape {np.shape(episode['terminated'])}"
             raise ValueError(mistake(f"episode {number}", "[T] steps", found, fix))
     traced = is_traced(episodes)
 

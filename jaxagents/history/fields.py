@@ -1,7 +1,7 @@
 """The fields of `Steps` as a plain dict: checking them, and reading their boundaries."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_real, namespace
 from jaxagents._core.checks import STACK, check_leading, check_shape
-from jaxagents._core.errors import mistake, named_leaves, warn
+from jaxagents._core.errors import mistake, named_leaves, static_int, warn
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.types import Array, PyTree
 
@@ -21,10 +21,13 @@ FLAGS = ("terminated", "truncated", "valid", "is_first")
 TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
-def checked(fields: Fields, fresh: Collection[str] = FIELDS) -> Fields:
+def checked(
+    fields: Fields, fresh: Collection[str] = FIELDS, reward_axes: int | Literal["any"] | None = None
+) -> Fields:
     """Converts users' values to JAX arrays, checks their shapes and fills in the default flags.
 
     Only the `fresh` fields are converted. The others are those of existing steps.
+    `reward_axes` is as the user gave it, or "any" for rewards that the library has shaped.
     """
     for name in ("reward", "terminated"):
         if fields[name] is None:
@@ -33,25 +36,48 @@ def checked(fields: Fields, fresh: Collection[str] = FIELDS) -> Fields:
     for name in ("reward", *FLAGS):
         if name in fresh and out[name] is not None:
             out[name] = _leaf(out[name], name, as_flags if name in FLAGS else as_real)
-    reward = out["reward"]
-    check_shape(reward, "reward", out["terminated"].shape, "terminated")
-    if reward.ndim > 2:
-        fix = "A reward is one number a step; merge agents into the lanes, or use jax.vmap."
-        raise ValueError(mistake("reward", "shape [T] or [T, B]", reward.shape, fix))
+    reward, shape = out["reward"], out["terminated"].shape
+    if len(shape) > 2:
+        fix = "The flags are the whole environment's. Keep each agent's own in extras, or use vmap."
+        raise ValueError(mistake("terminated", "shape [T] or [T, B]", shape, fix))
+    _check_reward(reward, shape, reward_axes)
     for name in FLAGS:
         if out[name] is not None:
-            check_shape(out[name], name, reward.shape, "reward")
+            check_shape(out[name], name, shape, "terminated")
     for name, default in (("truncated", False), ("valid", True)):
         if out[name] is None:
             out[name] = _full_like(out["terminated"], default)
     out["reward"] = spoil(not_flags(*(fields[name] for name in FLAGS)), reward)
     for name in TREES:
         if name in fresh:
-            out[name] = as_columns(out[name], name, reward.shape)
-        check_leading(out[name], name, reward.shape, "reward")
+            out[name] = as_columns(out[name], name, shape)
+        check_leading(out[name], name, shape, "terminated")
     if out["next_observation"] is not None:
         check_successors(out["observation"], out["next_observation"])
     return out | {name: jax.tree.map(_on_device, out[name]) for name in fresh}
+
+
+def reward_shape_of(fields: Fields) -> tuple[int, ...]:
+    """The shape of one step's reward: its axes beyond those of the flags."""
+    return np.shape(fields["reward"])[np.ndim(fields["terminated"]) :]
+
+
+def _check_reward(reward: Any, shape: tuple[int, ...], reward_axes: Any) -> None:
+    further = reward.shape[len(shape) :]
+    if reward.shape[: len(shape)] != shape:
+        check_shape(reward, "reward", shape, "terminated")
+    elif reward_axes is None:
+        # Beside [T] flags, a further axis may be lanes that the flags lack.
+        if further == (1,) or (further and len(shape) != 2):
+            fix = "Drop the last axis of size 1 with `[..., 0]`."
+            if further != (1,):
+                fix = "If it has lanes, give the flags those too."
+            fix += f" For agents or objectives, pass reward_axes={len(further)}."
+            expected = f"shape {shape}, like terminated"
+            raise ValueError(mistake("reward", expected, reward.shape, fix))
+    elif reward_axes != "any" and static_int(reward_axes, "reward_axes") != len(further):
+        expected = f"reward_axes={reward_axes} more axes than terminated's {shape}"
+        raise ValueError(mistake("reward", expected, reward.shape, "Count the axes past those."))
 
 
 def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = None) -> PyTree:

@@ -26,9 +26,11 @@ from jaxagents.history.fields import (
     interrupted,
     is_first_of,
     mark_interrupted_ends,
+    reward_shape_of,
     warn_of_lists,
 )
 from jaxagents.history.logs.reading import from_columns
+from jaxagents.history.slicing import sliced
 
 _stored = itemgetter(*FIELDS)
 
@@ -46,6 +48,7 @@ class Changes(TypedDict, total=False):
     is_first: ArrayLike | None
     extras: PyTree
     info: PyTree
+    reward_axes: int | None
 
 
 @pytree
@@ -58,14 +61,17 @@ class Steps:
     Args:
         observation: Any pytree.
         action: Any pytree.
-        reward: One number a step. Its shape is the leading shape of every other leaf.
-        terminated: The episode ended and has no future. Wins if both flags are set.
+        reward: One number a step, or an array: one entry an agent, a player or an objective.
+        terminated: The episode ended and has no future. Wins if both flags are set. Its shape is
+            the leading shape of every other leaf.
         truncated: The episode was cut short, by a time limit for one. By default never.
         next_observation: The true successor: the final observation, never the reset one.
         valid: False marks padding and auto-reset filler. By default all rows are valid.
         is_first: The true start of an episode. If not given, it is derived whenever it is read.
         extras: Any pytree from the policy.
         info: Any pytree from the environment.
+        reward_axes: How many more axes the reward has than the flags. Say so unless the flags are
+            `[T, B]`, and for a lone axis of size 1. It is checked, not stored.
 
     >>> steps = Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
     >>> steps.position.tolist(), steps.interrupted.tolist()
@@ -82,6 +88,7 @@ class Steps:
     extras: PyTree
     info: PyTree
     _child_names = FIELDS
+    __iter__ = None  # Or Python would iterate through `__getitem__`.
 
     def __init__(
         self,
@@ -96,11 +103,12 @@ class Steps:
         is_first: ArrayLike | jax.ShapeDtypeStruct | None = None,
         extras: PyTree = None,
         info: PyTree = None,
+        reward_axes: int | None = None,
     ) -> None:
         given = [observation, action, reward, terminated, truncated]
         given += [next_observation, valid, is_first, extras, info]
-        vars(self).update(checked(dict(zip(FIELDS, given, strict=True))))
-        warn_of_lists(vars(self), self.reward.shape)
+        vars(self).update(checked(dict(zip(FIELDS, given, strict=True)), FIELDS, reward_axes))
+        warn_of_lists(vars(self), self.shape)
 
     @staticmethod
     def from_episodes(episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
@@ -155,6 +163,11 @@ class Steps:
         return Steps(**from_columns(columns, marks, episode_terminated, includes_final_observation))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the flags, which leads every leaf: `[T]` or `[T, B]`."""
+        return np.shape(self.terminated)
+
+    @property
     def is_first(self) -> jax.Array:
         """The true start of each episode: as given, or else derived from the other flags."""
         given = vars(self)["is_first"]
@@ -177,17 +190,26 @@ class Steps:
 
     def replace(self, **fields: Unpack[Changes]) -> Self:
         """A changed copy, checked like a new one. The other leaves are shared, not copied."""
+        reward_axes = fields.pop("reward_axes", None)
         if unknown := fields.keys() - set(FIELDS):
             raise TypeError(mistake("replace", f"fields out of {FIELDS}", ", ".join(unknown)))
-        changed = checked(vars(self) | fields, fresh=fields)
-        warn_of_lists({name: changed[name] for name in fields}, changed["reward"].shape)
+        changed: Fields = vars(self) | fields
+        further = reward_shape_of(vars(self))
+        if reward_axes is None and further and further == reward_shape_of(changed):
+            reward_axes = len(further)
+        changed = checked(changed, fields, reward_axes)
+        warn_of_lists({name: changed[name] for name in fields}, changed["terminated"].shape)
         return self._unchecked(changed)
+
+    def __getitem__(self, index: slice | tuple[slice, slice | ArrayLike]) -> Steps:
+        """`steps[a:b]` or `steps[a:b, lanes]`. A slice of time keeps its source's `is_first`."""
+        return Steps._unchecked(sliced(_fields_over_time(self), index))
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
         fields = mark_interrupted_ends(fields_of(checked_steps(self)))
-        if self.reward.ndim == 2:
-            size = self.reward.size
+        if len(self.shape) == 2:
+            size = math.prod(self.shape)
             fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
         return from_fields(fields)
 
@@ -207,7 +229,7 @@ class Steps:
         )
 
     def _with_is_first(self) -> Steps:
-        if vars(self)["is_first"] is not None or np.ndim(self.reward) not in (1, 2):
+        if vars(self)["is_first"] is not None or len(self.shape) not in (1, 2):
             return self
         return self.replace(is_first=self.is_first)
 
@@ -242,7 +264,7 @@ def fields_of(steps: Steps) -> Fields:
 
 def from_fields(fields: Fields) -> Steps:
     """Checked steps from fields that the library made; those left out are None."""
-    return Steps._unchecked(checked(dict.fromkeys(FIELDS) | fields))
+    return Steps._unchecked(checked(dict.fromkeys(FIELDS) | fields, reward_axes="any"))
 
 
 def checked_steps(steps: Any) -> Steps:
@@ -256,7 +278,7 @@ def checked_steps(steps: Any) -> Steps:
 def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
     """Checked `[T, B]` steps, where `[T]` is one lane; `B` must be `num_lanes` if that is given."""
     steps = checked_steps(steps)
-    shape = steps.reward.shape
+    shape = steps.shape
     if num_lanes not in (None, math.prod(shape[1:])):
         fix = "Keep the lanes as they were at init, and give a single row a time axis of 1."
         raise ValueError(mistake("steps", f"[T, {num_lanes}] rows", f"shape {shape}", fix))
@@ -264,7 +286,7 @@ def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
 
 
 def _fields_over_time(steps: Steps) -> Fields:
-    if np.ndim(steps.reward) not in (1, 2):
+    if len(steps.shape) not in (1, 2):
         fix = "Stack single rows along time, and use jax.vmap for further axes."
-        raise ValueError(mistake("steps", "[T] or [T, B] rows", np.shape(steps.reward), fix))
+        raise ValueError(mistake("steps", "[T] or [T, B] rows", steps.shape, fix))
     return fields_of(steps)

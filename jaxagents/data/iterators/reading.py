@@ -10,6 +10,7 @@ from jaxagents._core.types import Array
 from jaxagents.data.iterators.array_dataset import ArrayDataset
 from jaxagents.data.iterators.base import Batch, DatasetIterator, Rows
 from jaxagents.data.iterators.host import open_iterable
+from jaxagents.history.steps import Steps
 
 
 @overload
@@ -37,7 +38,7 @@ def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
     if isinstance(dataset, ArrayDataset):
         return dataset._start
     iterable = isinstance(dataset, Iterable) or hasattr(dataset, "__getitem__")
-    if not iterable or isinstance(dataset, Mapping | str | bytes):
+    if not iterable or isinstance(dataset, Mapping | Steps | str | bytes):
         expected = "an ArrayDataset or an iterable of batches"
         fix = "To batch a pytree of arrays, wrap it: ArrayDataset(tree, batch_size)."
         raise TypeError(mistake("dataset", expected, type(dataset).__name__, fix))

@@ -1,0 +1,68 @@
+"""`steps[a:b]` and `steps[:, lanes]`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.arrays import as_array
+from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.masking import mask
+from jaxagents.history.fields import Fields, is_first_of
+
+_ALL = slice(None)
+
+
+def sliced(fields: Fields, index: Any) -> Fields:
+    """The fields at `index`: a stretch of time, and perhaps a choice of lanes."""
+    shape = fields["terminated"].shape
+    parts = index if isinstance(index, tuple) else (index,)
+    if not 1 <= len(parts) <= len(shape):
+        expected = "[a:b] or [a:b, lanes]" if len(shape) == 2 else "[a:b], for steps of one lane"
+        fix = "To index further axes, index that leaf."
+        raise ValueError(mistake("index", expected, f"{len(parts)} indices", fix))
+    time, lanes = (*parts, _ALL)[:2]
+    _check_time(time)
+    if time != _ALL:
+        # Derived from the slice alone, it would call the slice's first row an episode's start.
+        fields = jax.tree.map(lambda x: x[time], fields | {"is_first": is_first_of(fields)})
+    return fields if len(parts) == 1 else _take_lanes(fields, lanes, shape[1])
+
+
+def _check_time(time: Any) -> None:
+    if not isinstance(time, slice):
+        fix = "For one row, write steps[t : t + 1]. To draw rows, use ja.sample_windows."
+        raise TypeError(mistake("index", "a slice of time", type(time).__name__, fix))
+    if is_traced(time.start, time.stop, time.step):
+        fix = "They decide a shape, so make them static."
+        raise TypeError(mistake("index", "Python ints as bounds", "traced ones", fix))
+    if time.step not in (None, 1):
+        fix = "A stride would skip rewards and episode ends. Slice the leaves that you need."
+        raise ValueError(mistake("index", "consecutive rows", f"a stride of {time.step}", fix))
+
+
+def _take_lanes(fields: Fields, lanes: Any, num_lanes: int) -> Fields:
+    if isinstance(lanes, slice):
+        return jax.tree.map(lambda x: x[:, lanes], fields)
+    expected = "a slice, an int, a vector of ints, or a flag a lane"
+    if lanes is None or lanes is Ellipsis:
+        raise TypeError(mistake("lanes", expected, lanes))
+    lanes = as_array(lanes, "lanes")
+    if lanes.dtype == bool and lanes.shape == (num_lanes,):
+        if is_traced(lanes):
+            fix = "They would decide a shape. Mask with `valid`, or pass the lanes' numbers."
+            raise TypeError(mistake("lanes", "concrete flags", "traced ones", fix))
+        lanes = np.flatnonzero(lanes)
+    if lanes.ndim > 1 or not jnp.issubdtype(lanes.dtype, jnp.integer):
+        raise TypeError(mistake("lanes", expected, f"{lanes.dtype}{list(lanes.shape)}"))
+    if is_traced(lanes):
+        # A lane that does not exist cannot be refused here, so it comes back as padding.
+        lanes = lanes.astype(int)
+        exists = ((-num_lanes <= lanes) & (lanes < num_lanes))[None]
+        taken = jax.tree.map(lambda x: jnp.asarray(x)[:, lanes], fields)
+        return mask(exists, taken)
+    lanes = np.asarray(lanes, np.int64)
+    if (outside := lanes[(lanes < -num_lanes) | (lanes >= num_lanes)]).size:
+        raise ValueError(mistake("lanes", f"numbers of the {num_lanes} lanes", outside[0]))
+    return jax.tree.map(lambda x: x[:, lanes], fields)
