@@ -1,5 +1,6 @@
 """JaxMARL, bare or in its wrappers. It has no `env_params`, and no flag for truncation."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +14,7 @@ from jaxagents.envs.collector import Collector, spec_of
 from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import clone, collector, is_a, layers, refuse_params, rewrapped
 
-_END_BY_TIME_ALONE = ("SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame")
-_END_BY_TIME_ALONE += ("InTheGrid", "InTheGrid_2p", "InTheMatrix")
+_END_BY_TIME_ALONE = ("SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame", "InTheGrid_2p")
 
 
 def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
@@ -39,6 +39,10 @@ class _Game:
         bare.step = base.step_env
         self._env, self.agents = rewrapped(bare, wrappers, "_env"), tuple(env.agents)
         seen = jax.eval_shape(env.reset, jax.random.key(0))[0]
+        if not (isinstance(seen, dict) and seen.keys() >= set(self.agents)):
+            expected = f"observations in a dict by agent, {self.agents}"
+            fix = "Pass its reset and step_env to ja.envs.Collector."
+            raise TypeError(mistake("env", expected, f"{seen!s:.100}", fix))
         self.actions = ByAgent({a: _spec(env.action_space(a)) for a in self.agents})
         self.observations = ByAgent(
             {a: spec_of(seen[a], _spec(env.observation_space(a))) for a in self.agents}
@@ -97,9 +101,11 @@ def _own(state: Any) -> Any:
 
 
 def _spec(space: Any) -> PyTree:
-    if hasattr(space, "spaces"):
-        parts = space.spaces
-        return jax.tree.map(_spec, dict(parts) if hasattr(parts, "keys") else tuple(parts))
+    parts = getattr(space, "spaces", space)
+    if isinstance(parts, Mapping):
+        return {key: _spec(part) for key, part in parts.items()}
+    if isinstance(parts, Sequence):
+        return tuple(map(_spec, parts))
     if hasattr(space, "low"):
         return specs.BoundedTensorSpec(space.shape, space.dtype, space.low, space.high)
     counts = space.n if hasattr(space, "n") else space.num_categories
