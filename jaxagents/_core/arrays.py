@@ -85,8 +85,9 @@ def as_bounded(value: Any, name: str, low: float, high: float, fix: str, valid: 
         wrong = (numbers < low) | (numbers > high)
         if not numbers.ndim:  # In an array, a NaN may be padding.
             wrong |= numbers != numbers
-        if valid is not None and np.shape(valid) == numbers.shape and not is_traced(valid):
-            wrong &= np.asarray(valid)
+        leads = valid is not None and np.shape(valid) == numbers.shape[: np.ndim(valid)]
+        if leads and not is_traced(valid):
+            wrong &= np.expand_dims(np.asarray(valid), tuple(range(np.ndim(valid), numbers.ndim)))
         if wrong.any():
             raise ValueError(mistake(name, f"a number in [{low}, {high}]", numbers[wrong][0], fix))
     return array

@@ -19,6 +19,14 @@ def where(flags: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(select, chosen, otherwise)
 
 
+def spread(flags: Any, shape: tuple[int, ...]) -> Any:
+    """Repeats `flags` along the further axes of a `shape` that they lead."""
+    if flags.shape == shape:
+        return flags
+    lined_up = flags.reshape(flags.shape + (1,) * (len(shape) - flags.ndim))
+    return namespace(flags).broadcast_to(lined_up, shape)
+
+
 def mask(valid: Any, tree: PyTree) -> PyTree:
     """Zeroes the rows that are not `valid`, keeping dtypes."""
     return where(valid, tree, jax.tree.map(lambda x: namespace(valid, x).zeros_like(x), tree))

@@ -54,7 +54,7 @@ class Lanes(Steps):
 
     def replace(self, **fields: Unpack[Changes]) -> Self:
         lanes = super().replace(**fields)
-        check_shape(lanes.reward, "reward", self._source.shape, "the lanes")
+        check_shape(lanes.terminated, "terminated", self._source.shape, "the lanes")
         return lanes
 
     def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -88,13 +88,13 @@ def to_lanes(
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.
-        source, valid = _first_fit(order, length, 2 * steps.reward.size // length + 1)
+        source, valid = _first_fit(order, length, 2 * steps.valid.size // length + 1)
         source, valid = (x[:, : int(valid[0].sum())] for x in (source, valid))
     else:
         source, valid = _first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
-    if check and steps.reward.size:
+    if check and steps.valid.size:
         facts = ((order.batch_sizes > 0).sum(), order.source[0], order.num_steps, valid.sum())
-        fail_if(facts[-1] < order.num_steps, partial(_describe, steps.reward.shape, length), *facts)
+        fail_if(facts[-1] < order.num_steps, partial(_describe, steps.shape, length), *facts)
     return _move(steps, source, valid)
 
 
@@ -146,6 +146,6 @@ def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, ja
 @jax.jit
 @on_any_mesh
 def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
-    shape = steps.reward.shape
+    shape = steps.shape
     fields = take_rows(mark_interrupted_ends(fields_of(steps)), shape, source, valid)
     return Lanes._unchecked(fields | {"_source": source, "_shape": shape})

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike, PyTree
@@ -137,6 +137,7 @@ class Steps:
         next_observation: PyTree = None,
         extras: PyTree = None,
         includes_final_observation: bool = False,
+        reward_axes: int = 0,
     ) -> Steps:
         """Builds `[N]` steps from the columns of a log. Host only.
 
@@ -150,6 +151,7 @@ class Steps:
                 is read by episode id.
             includes_final_observation: Each episode has one more observation than it has steps.
                 The other columns may have that row too, with a blank or zero reward.
+            reward_axes: How many further axes the reward has: 1 for `[N, agents]`.
 
         >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
         ...                         includes_final_observation=True)
@@ -160,7 +162,9 @@ class Steps:
         columns |= {"terminated": terminated, "truncated": truncated}
         columns |= {"next_observation": next_observation, "extras": extras}
         marks = {"lengths": lengths, "episode_starts": episode_starts, "episode_ids": episode_ids}
-        return Steps(**from_columns(columns, marks, episode_terminated, includes_final_observation))
+        axes = static_int(reward_axes, "reward_axes")
+        fields = from_columns(columns, marks, episode_terminated, includes_final_observation, axes)
+        return Steps(**fields, reward_axes=axes)
 
     @property
     def shape(self) -> tuple[int, ...]:

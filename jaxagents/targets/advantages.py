@@ -22,6 +22,7 @@ def gae(
     terminated: ArrayLike,
     truncated: ArrayLike | None,
     valid: ArrayLike | None = None,
+    active: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> tuple[jax.Array, jax.Array]:
@@ -38,7 +39,7 @@ def gae(
     """
     numbers = dict(rewards=rewards, values=values, next_values=next_values)
     numbers |= dict(lambda_=lambda_, discount=discount)
-    return evaluate(_gae, numbers, (terminated, truncated, valid), stop_gradient, method)
+    return evaluate(_gae, numbers, (terminated, truncated, valid, active), stop_gradient, method)
 
 
 def _gae(

@@ -46,6 +46,11 @@ def solve(link: Link, method: Method) -> jax.Array:
     )
 
 
+def solve_forwards(link: Link, method: Method) -> jax.Array:
+    """The same from the first row on: `goes_on[t]` joins row `t` to `t - 1`, and is False at 0."""
+    return solve(link.map(lambda x: x[::-1]), method)[::-1]
+
+
 def _sequential(link: Link) -> jax.Array:
     is_long_stream = link.term.ndim == 1 and len(link.term) >= _LONG
     return in_parts(link) if is_long_stream else row_by_row(link)

@@ -3,11 +3,17 @@
 Every target takes plain arrays of one shape `[T, ...]`, and these arguments:
 
 - `next_values[t]`: the value of row `t`'s true successor. Never read where `terminated`.
-- `discount`, `lambda_`: scalars or per-step arrays in [0, 1]; row `t`'s weighs what follows it.
+- `discount` in [-1, 1], `lambda_` in [0, 1]: scalars or per-step; row `t`'s weighs what follows it.
 - `terminated`, `truncated`: the two ways to end. `truncated=None` says that there is none.
 - `valid`: False marks padding, which gives zero and interrupts the run before it.
 - `stop_gradient`: whether the result is a constant to `jax.grad`.
 - `method`: `"sequential"` for CPUs, `"parallel"` for accelerators, or `"auto"`.
+
+A flag may also lead that shape with two axes or more, as `[T, B]` leads `[T, B, agents]`.
+
+Some take `active`. Each active row absorbs the inactive rows that follow it in its run: it adds
+their rewards to its own, undiscounted, and the last of them supplies the end flags, `next_values`,
+`discount` and `lambda_`. Inactive rows give zero, and their `values` are never read.
 """
 
 from functools import partial
@@ -30,6 +36,7 @@ def discounted_returns(
     terminated: ArrayLike,
     truncated: ArrayLike | None,
     valid: ArrayLike | None = None,
+    active: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -43,7 +50,8 @@ def discounted_returns(
     numbers = dict(rewards=rewards, discount=discount)
     if next_values is not None:
         numbers["next_values"] = next_values
-    return evaluate(_discounted, numbers, (terminated, truncated, valid), stop_gradient, method)
+    flags = (terminated, truncated, valid, active)
+    return evaluate(_discounted, numbers, flags, stop_gradient, method)
 
 
 def _discounted(
@@ -63,6 +71,7 @@ def lambda_returns(
     terminated: ArrayLike,
     truncated: ArrayLike | None,
     valid: ArrayLike | None = None,
+    active: ArrayLike | None = None,
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
@@ -72,7 +81,7 @@ def lambda_returns(
     `r[t] + discount * next_values[t]` at the last row of an interrupted run.
     """
     numbers = dict(rewards=rewards, next_values=next_values, lambda_=lambda_, discount=discount)
-    return evaluate(_lambda, numbers, (terminated, truncated, valid), stop_gradient, method)
+    return evaluate(_lambda, numbers, (terminated, truncated, valid, active), stop_gradient, method)
 
 
 def _lambda(

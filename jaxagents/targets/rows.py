@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_bounded, as_fraction, as_real, sum_dtype
 from jaxagents._core.checks import check_shape
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.masking import mask, spread
 from jaxagents._core.methods import Method, check_method
-from jaxagents.targets import recurrence
+from jaxagents.targets import recurrence, turns
 from jaxagents.targets.links import Link
 
-_FLAGS = ("terminated", "truncated", "valid")
+_FLAGS = ("terminated", "truncated", "valid", "active")
 _FRACTIONS = ("discount", "lambda_")
 _CLIPS = ("clip_rho", "clip_pg_rho")
 _NEVER_NEGATIVE = dict.fromkeys(_CLIPS, "To clip nothing, pass float('inf').")
@@ -47,15 +48,16 @@ class Rows:
 def evaluate(
     equation: Callable[..., Any],
     numbers: dict[str, Any],
-    flags: tuple[Any, Any, Any],
+    flags: tuple[Any, ...],
     stop_gradient: bool,
     method: Method,
     static: tuple[Any, ...] = (),
 ) -> Any:
     """Calls `equation(rows, *static, **numbers)`, jitted.
 
-    `flags` is (terminated, truncated, valid). The equation gets floats of one dtype that are zero
-    in invalid rows, and `next_values` that are also zero in terminated ones.
+    `flags` is (terminated, truncated, valid), and then `active` if the target takes it. The
+    equation gets floats of one dtype that are zero in invalid rows, and `next_values` that are
+    also zero in terminated ones.
     """
     check_method(method)
     for name, value in {**numbers, "terminated": flags[0]}.items():
@@ -64,20 +66,34 @@ def evaluate(
     shape = as_array(numbers["rewards"], "rewards").shape
     if not shape:
         raise ValueError(mistake("rewards", "shape [T, ...]", shape, "Time is the first axis."))
-    given = {k: as_flags(x, k) for k, x in zip(_FLAGS, flags, strict=True) if x is not None}
+    given = {k: as_flags(x, k) for k, x in zip(_FLAGS, flags, strict=False) if x is not None}
+    for name, value in given.items():
+        _check_flags(value, name, shape)
     for name, value in numbers.items():
-        if name in _FRACTIONS:
+        if name == "discount":
+            fix = "Use a value such as 0.99."
+            numbers[name] = as_bounded(value, name, -1, 1, fix, given.get("valid"))
+        elif name == "lambda_":
             numbers[name] = as_fraction(value, name, given.get("valid"))
         elif name in _NEVER_NEGATIVE:
             fix = _NEVER_NEGATIVE[name]
             numbers[name] = as_bounded(value, name, 0, math.inf, fix, given.get("valid"))
         else:
             numbers[name] = as_real(value, name)
-    for name, value in (given | numbers).items():
+    for name, value in numbers.items():
         if name not in _FRACTIONS + _CLIPS or jnp.ndim(value):
             check_shape(value, name, shape, "rewards")
-    wrong = not_flags(*flags)
+    wrong = not_flags(*(spread(jnp.asarray(x), shape) for x in flags if is_traced(x)))
     return _evaluate(equation, static, bool(stop_gradient), method, numbers, given, wrong)
+
+
+def _check_flags(flags: Any, name: str, shape: tuple[int, ...]) -> None:
+    """Flags may lead the rewards, but not with one axis: `[B]` would pass for `[T]` if B = T."""
+    if len(shape) <= 2 or flags.ndim >= len(shape):
+        check_shape(flags, name, shape, "rewards")
+    elif flags.ndim < 2 or flags.shape != shape[: flags.ndim]:
+        expected = f"shape {shape}, like rewards, or two or more of its leading axes"
+        raise ValueError(mistake(name, expected, flags.shape, "Give it both time and lanes."))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -92,6 +108,7 @@ def _evaluate(
 ) -> Any:
     numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
     shape = numbers["rewards"].shape
+    flags = {name: spread(x, shape) for name, x in flags.items()}
     if shape[1:] == (1,):  # XLA vectorises along the last axis.
         numbers, flags, wrong = jax.tree.map(
             lambda x: x[:, 0] if x.ndim else x, (numbers, flags, wrong)
@@ -110,5 +127,12 @@ def _evaluate(
         numbers = jax.lax.stop_gradient(numbers)
     done = flags["terminated"] | flags.get("truncated", False)
     goes_on = jnp.asarray(runs.continues(flags.get("valid"), done))
+    if "active" in flags:
+        active = flags["active"] & flags.get("valid", True)
+        numbers = turns.as_turns(numbers, active, goes_on)
+        if not stop_gradient:  # No result reads a dropped row, but a gradient would: 0 * NaN.
+            numbers = mask(turns.in_a_turn(active, goes_on), numbers)
     results = equation(Rows(goes_on, method), *static, **numbers)
+    if "active" in flags:
+        results = mask(active, results)
     return jax.tree.map(lambda x: x.reshape(shape), results)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxagents._core.errors import mistake
 from jaxagents._core.runs import preceding
 from jaxagents.data.minari.spaces import cast_real, map_space
-from jaxagents.history.fields import Fields, continues, mark_interrupted_ends
+from jaxagents.history.fields import Fields, continues, mark_interrupted_ends, reward_shape_of
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs.conformance import within
 from jaxagents.specs.conversions import from_gymnasium
@@ -22,6 +22,10 @@ class Runs:
 
     def __init__(self, steps: Steps) -> None:
         fields = fields_of(checked_steps(steps))
+        if further := reward_shape_of(fields):
+            fix = "Minari stores no more. Pick or sum: steps.replace(reward=steps.reward[..., 0])."
+            found = f"rewards of shape {further}"
+            raise ValueError(mistake("steps.reward", "one number a step", found, fix))
         if fields["next_observation"] is None:
             fix = (
                 "Minari stores each episode's final observation. If that is unknown, "

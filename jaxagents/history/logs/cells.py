@@ -28,8 +28,8 @@ class Column:
         return len(self.cells) if self.cells.ndim else 0
 
     def missing(self) -> Any:
-        """`[N]`: the rows that hold a None, a NaN or pandas' NA."""
-        return _missing(self.cells).any(tuple(range(1, self.cells.ndim)))
+        """`[N]`: the rows that hold nothing but None, NaN or pandas' NA."""
+        return _missing(self.cells).all(tuple(range(1, self.cells.ndim)))
 
     def numbers(self, rows: np.ndarray | None = None, allow_nan: bool = True) -> np.ndarray:
         """These rows, by default all, in the dtype that JAX would give them."""

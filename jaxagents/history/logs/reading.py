@@ -19,20 +19,26 @@ _TREES = ("observation", "action", "next_observation", "extras")
 
 
 def from_columns(
-    given: Fields, marks: Fields, episode_terminated: Any, includes_final_observation: bool
+    given: Fields,
+    marks: Fields,
+    episode_terminated: Any,
+    includes_final_observation: bool,
+    reward_axes: int,
 ) -> Fields:
     """The work of `Steps.from_flat`; `marks` holds its three ways to mark episodes."""
     fix = "Under a trace, build ja.Steps from per-step flags."
     require_concrete((given, marks, episode_terminated), "Steps.from_flat", fix)
     marks = {name: mark for name, mark in marks.items() if mark is not None}
     _check_options(given, marks, episode_terminated, includes_final_observation)
-    columns = _columns(given, marks)
+    columns = _columns(given, marks, reward_axes)
     size = len(columns["reward"])
     observed = {len(column) for column in jax.tree.leaves(columns["observation"])}
     if includes_final_observation and observed == {size} and size:
         fields, episodes = _with_closing_rows(columns, marks)
     else:
         fields, episodes = _with_a_step_a_row(columns, marks, includes_final_observation)
+    if not reward_axes:
+        fields["reward"] = _one_a_step(fields["reward"])
 
     lengths, done = episodes.lengths, fields["terminated"] | fields["truncated"]
     ends = np.cumsum(lengths)
@@ -66,10 +72,17 @@ def _check_options(given: Fields, marks: Fields, episode_terminated: Any, with_f
         raise ValueError(mistake("from_flat", expected, "both", "Leave the first off."))
 
 
-def _columns(given: Fields, marks: Fields) -> Fields:
+def _one_a_step(reward: np.ndarray) -> np.ndarray:
+    if reward.shape[1:] not in ((), (1,)):
+        fix = f"Pass one column or, for agents or objectives, reward_axes={reward.ndim - 1}."
+        raise ValueError(mistake("reward", "shape [N] or [N, 1]", reward.shape, fix))
+    return as_vector(reward, "reward")
+
+
+def _columns(given: Fields, marks: Fields, reward_axes: int) -> Fields:
     """A `Column` in place of each leaf. All but the observation are as long as the reward."""
     columns: Fields = {"reward": Column(given["reward"], "reward")}
-    size = len(as_vector(columns["reward"].cells, "reward"))
+    size = len(columns["reward"] if reward_axes else _one_a_step(columns["reward"].cells))
     flags = {name: given[name] for name in _END_FLAGS}
     for name, value in (flags | {"episode_starts": marks.get("episode_starts")}).items():
         columns[name] = Column(np.zeros(size, bool) if value is None else value, name)
@@ -134,7 +147,7 @@ def _with_closing_rows(columns: Fields, marks: Fields) -> tuple[Fields, Grouping
     if not marks and filled.size:
         fix = "Mark the episodes with episode_ids, episode_starts or lengths."
         raise ValueError(mistake(f"reward at row {filled[0]}", "none", "one", _NO_CLOSING + fix))
-    if (paid := filled[np.flatnonzero(columns["reward"].numbers(filled))]).size:
+    if (paid := filled[np.nonzero(columns["reward"].numbers(filled))[0]]).size:
         episode = np.flatnonzero(episodes.lengths)[np.argmax(closing == paid[0])]
         subject = f"reward at row {paid[0]}, the last of episode {episodes.names[episode]!r}"
         fix = "If the row is a step, add a closing row or leave that option off."
@@ -170,7 +183,7 @@ def _read(columns: Fields, rows: Any, observed: Any, successors: Any) -> Fields:
         return jax.tree.map(leaf, tree)
 
     fields = {name: columns[name].flags(rows) for name in _END_FLAGS}
-    fields["reward"] = as_vector(read(columns["reward"], rows, True), "reward")
+    fields["reward"] = read(columns["reward"], rows, True)
     fields["observation"] = read(columns["observation"], observed, True)
     fields["action"] = read(columns["action"], rows, True)
     # Logs often leave these blank where they mean nothing, as after a termination.

@@ -83,12 +83,12 @@ class PackedHistoryFeatures:
 
     @property
     def rewards(self) -> jax.Array:
-        """`[N]` float32."""
+        """`[N, ...]` float32, with any further axes that the reward has."""
         return self._values[self._require_feature("rewards")]
 
     @property
     def returns(self) -> jax.Array:
-        """`[N]` float32: discounted reward-to-go."""
+        """Discounted reward-to-go, like `rewards`."""
         return self._values[self._require_feature("returns")]
 
     @property

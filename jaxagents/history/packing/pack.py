@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays, as_fraction, as_real, sum_dtype
 from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake, require_concrete
-from jaxagents._core.masking import mask
+from jaxagents._core.masking import mask, spread
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import Method, check_method
 from jaxagents._core.types import Array, ArrayLike, PyTree
@@ -91,15 +91,15 @@ def _pack(
     if discount.ndim:
         fix = "Use jax.vmap for several, or pack ja.discounted_returns for one a step."
         raise ValueError(mistake("discount_factor", "a scalar", f"shape {discount.shape}", fix))
-    shape = steps.reward.shape
+    shape = steps.shape
     if next_values is not None:
-        check_shape(next_values, "next_values", shape, "reward")
+        check_shape(next_values, "next_values", steps.reward.shape, "reward")
     if shape[1:] == (1,):  # XLA vectorises along the last axis.
         steps = jax.tree.map(lambda x: x[:, 0], steps)
     goes_on = continues(fields_of(steps))
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
     layout = PackedHistoryFeatures(
-        discount, num_steps, source, sizes.astype(int), {}, features, steps.reward.shape
+        discount, num_steps, source, sizes.astype(int), {}, features, steps.shape
     )
 
     values = {}
@@ -123,7 +123,7 @@ def _returns(
     term, discount = steps.reward.astype(dtype), discount.astype(dtype)
     if next_values is not None:
         term += discount * mask(steps.interrupted, next_values.reshape(term.shape).astype(dtype))
-    return solve(Link(term, discount, jnp.asarray(goes_on)), method)
+    return solve(Link(term, discount, spread(jnp.asarray(goes_on), term.shape)), method)
 
 
 def _encode(layout: PackedHistoryFeatures, observation: PyTree, spec: PyTree) -> jax.Array:

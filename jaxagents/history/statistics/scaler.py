@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_fraction
 from jaxagents._core.checks import check_shape
-from jaxagents._core.errors import static_int
-from jaxagents._core.masking import mask, where
+from jaxagents._core.masking import mask, spread, where
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike
 from jaxagents.history.statistics.moments import RunningMoments
-from jaxagents.history.steps import Steps, fields_of, in_lanes
+from jaxagents.history.statistics.totals import no_totals, rows_for
+from jaxagents.history.steps import Steps, fields_of
 from jaxagents.targets.links import Link
-from jaxagents.targets.recurrence import solve
+from jaxagents.targets.recurrence import solve_forwards
 
 
 @pytree
@@ -40,8 +40,9 @@ class ReturnScaler:
     _returns: jax.Array
 
     @classmethod
-    def init(cls, num_lanes: int) -> ReturnScaler:
-        returns = jnp.zeros(static_int(num_lanes, "num_lanes"), float)
+    def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> ReturnScaler:
+        """`reward_shape` is that of one step's reward. Each entry gets a scale of its own."""
+        returns = no_totals(num_lanes, reward_shape)
         return cls(RunningMoments.init(jnp.zeros_like(returns, shape=returns.shape[1:])), returns)
 
     def update(
@@ -52,7 +53,7 @@ class ReturnScaler:
         Invalid rows give zero. Until `G` has varied, rewards keep their own scale.
         """
         check_shape(discount, "discount", (), "any one number")
-        rows = in_lanes(steps, len(self._returns))
+        rows = rows_for(self._returns, steps)
         returns, carried = _running_returns(self._returns, rows, as_fraction(discount, "discount"))
         moments = self.moments.update(returns, rows.valid, axis_name=axis_name)
         deviation = jnp.sqrt(jnp.where(moments.variance == 0, 1, moments.variance))
@@ -71,6 +72,6 @@ def _running_returns(carried: jax.Array, rows: Steps, discount: jax.Array) -> tu
     afresh = jnp.pad(rows.valid & (rows.terminated | rows.truncated), [(2, 0), (0, 0)])
     if (is_first := fields_of(rows)["is_first"]) is not None:
         afresh |= jnp.pad(is_first, [(1, 1), (0, 0)])
-    goes_on = ~afresh.at[0].set(True)
-    returns = solve(Link(term, decay, goes_on).map(lambda x: x[::-1]), "auto")[::-1]
+    goes_on = spread(~afresh.at[0].set(True), term.shape)
+    returns = solve_forwards(Link(term, decay, goes_on), "auto")
     return returns[1:-1], returns[-1]
