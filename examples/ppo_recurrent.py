@@ -40,18 +40,17 @@ def main(seed=0, updates=400, memory=True):
         params, carry = agent
         carry = jnp.where(timestep.is_first[:, None], blank, carry)
         after, (log_policy, _) = cell.apply(params, carry, timestep.observation)
-        return (params, after), jax.random.categorical(key, log_policy), (carry, log_policy)
+        return (params, after), jax.random.categorical(key, log_policy), log_policy
 
-    def loss(params, steps, advantages, targets):
-        carries, old_log_policy = steps.extras
+    def loss(params, carry, steps, advantages, targets):
         _, (log_policy, values) = ja.unroll(
             cell.bind(params),
-            carries[0],
+            carry,
             steps.observation,
             is_first=steps.is_first,
             initial_carry=blank,
         )
-        ratio = jnp.exp(((log_policy - old_log_policy) * nn.one_hot(steps.action, 2)).sum(-1))
+        ratio = jnp.exp(((log_policy - steps.extras) * nn.one_hot(steps.action, 2)).sum(-1))
         gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
         entropy = -(jnp.exp(log_policy) * log_policy).sum(-1)
         return (0.5 * (values - targets) ** 2 - gain - 0.003 * entropy).mean()
@@ -63,13 +62,13 @@ def main(seed=0, updates=400, memory=True):
 
     @jax.jit
     def update(learner, carry, state, tracker, key):
-        state, (params, carry), steps = collector.collect(
+        state, (params, next_carry), steps = collector.collect(
             state, policy, (learner[0], carry), ROLLOUT
         )
         # A successor is valued with the memory of its own episode, even where the next row resets.
         _, (_, values), (_, next_values) = ja.unroll_successors(
             cell.bind(params),
-            steps.extras[0][0],
+            carry,
             steps.observation,
             steps.next_observation,
             is_first=steps.is_first,
@@ -84,13 +83,14 @@ def main(seed=0, updates=400, memory=True):
             terminated=steps.terminated,
             truncated=steps.truncated,
         )
-        rows = (steps, ja.standardize(advantages, steps.valid), targets)
+        rows = (carry, steps, ja.standardize(advantages, steps.valid), targets)
 
         def epoch(learner, key):  # Whole lanes are shuffled, to keep time in order.
-            return jax.lax.scan(descend, learner, ja.minibatches(key, rows, MINIBATCHES, axis=1))
+            batches = ja.minibatches(key, rows, MINIBATCHES, axis=(0, 1, 1, 1))
+            return jax.lax.scan(descend, learner, batches)
 
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
-        return learner, carry, state, *tracker.update(steps)
+        return learner, next_carry, state, *tracker.update(steps)
 
     params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + updates)
     params = cell.init(params_key, blank, ja.specs.zero_spec_nest(collector.observation_spec))
@@ -102,9 +102,7 @@ def main(seed=0, updates=400, memory=True):
             bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
 
     judge, agent = ja.envs.GymnaxCollector(env, 100), (learner[0], jnp.zeros((100, HIDDEN)))
-    _, _, steps = judge.collect(judge.init(judge_key), policy, agent, 500)
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    score = episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    score = judge.evaluate(judge_key, policy, agent, max_steps=500).returns.mean()
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

@@ -9,7 +9,6 @@ from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_shape
@@ -17,9 +16,9 @@ from jaxagents._core.errors import fail_if, mistake, require_concrete, static_in
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.moving import put_rows, store_is_first, take_rows
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.runs import following
 from jaxagents._core.types import Tree
 from jaxagents.history.fields import FIELDS, TREES, continues, mark_interrupted_ends
+from jaxagents.history.packing.first_fit import first_fit
 from jaxagents.history.packing.order import Order, packed_order
 from jaxagents.history.steps import Changes, Steps, checked_steps, fields_of, from_fields
 
@@ -88,10 +87,10 @@ def to_lanes(
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.
-        source, valid = _first_fit(order, length, 2 * steps.valid.size // length + 1)
+        source, valid = first_fit(order, length, 2 * steps.valid.size // length + 1)
         source, valid = (x[:, : int(valid[0].sum())] for x in (source, valid))
     else:
-        source, valid = _first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
+        source, valid = first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
     if check and steps.valid.size:
         facts = ((order.batch_sizes > 0).sum(), order.source[0], order.num_steps, valid.sum())
         fail_if(facts[-1] < order.num_steps, partial(_describe, steps.shape, length), *facts)
@@ -112,35 +111,6 @@ def _describe(shape: Sequence[int], length: int, *facts: Any) -> str:
 @on_any_mesh
 def _order(steps: Steps) -> Order:
     return packed_order(steps.valid, continues(fields_of(steps)), "auto")
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-@on_any_mesh
-def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, jax.Array]:
-    """The source row of each row of the lanes, and which are used.
-
-    Runs of one length fill the lanes in turn, so the scan takes a step for each length, not run.
-    """
-    if order.source.size == 0:
-        return jnp.zeros((length, num_lanes), jnp.int32), jnp.zeros((length, num_lanes), bool)
-    reaching = jnp.pad(order.batch_sizes, (0, length))[: length + 1]
-    longer = following(reaching)[:length][::-1]
-    sizes, counts = jnp.arange(length, 0, -1, dtype=jnp.int32), reaching[:length][::-1] - longer
-
-    def place(used: jax.Array, group: Any) -> tuple[jax.Array, Any]:
-        size, count, rank = group
-        room = (length - used) // size
-        earlier = lax.cumsum(room) - room
-        taken = jnp.clip(count - earlier, 0, room)
-        return used + taken * size, (jnp.where(taken > 0, used, length), rank + earlier)
-
-    empty = jnp.zeros_like(order.source, shape=num_lanes)
-    used, (offsets, ranks) = lax.scan(place, empty, (sizes, counts, longer))
-    time, lane = jnp.indices((length, num_lanes), jnp.int32)
-    group = lax.cummax(jnp.zeros_like(offsets).at[offsets, lane].set(time, mode="drop"))
-    run, position = jnp.divmod(time - offsets[group, lane], length - group)
-    stride = order.source.size // len(order.batch_sizes)
-    return order.source[ranks[group, lane] + run] + position * stride, time < used[None]
 
 
 @jax.jit

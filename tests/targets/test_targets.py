@@ -224,7 +224,7 @@ def test_truncated_must_be_given_and_shapes_must_agree(target):
     for name in set(inspect.signature(target).parameters) & {*NUMBERS[1:], "truncated", "valid"}:
         with pytest.raises(ValueError, match=rf"{name}: expected shape \(4, 4\)"):
             call(target, inputs | {name: inputs[name][0]})
-    with pytest.raises(ValueError, match=r"discount.*\[0, 1\]"):
+    with pytest.raises(ValueError, match=r"discount.*\[-1, 1\]"):
         call(target, inputs, discount=1.5)
 
 

@@ -1,0 +1,56 @@
+"""Keeping a transformer's attention within each episode."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.checks import check_shape
+from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.flags import as_flags
+from jaxagents._core.types import ArrayLike
+
+
+def attention_mask(
+    is_first: ArrayLike,
+    *,
+    valid: ArrayLike | None = None,
+    memory: int = 0,
+    window: int | None = None,
+) -> jax.Array:
+    """`[B, 1, T, memory + T]` booleans: the keys that each row may attend to.
+
+    A row sees itself and the valid rows before it in its episode. The axis of size 1 is for heads,
+    as Flax and `jax.nn.dot_product_attention` expect.
+
+    Args:
+        is_first: `[memory + T, B]`. For runs laid end to end, as in `Lanes`, pass `steps.starts`.
+        valid: `[memory + T, B]`. An invalid row attends to itself alone, since one that saw
+            nothing would average every key. No other row attends to it.
+        memory: How many of the rows come from earlier rollouts. They are keys, but not queries.
+        window: How many rows back a row sees, counting itself.
+
+    >>> attention_mask([[1], [0], [1], [0]], memory=1)[0, 0].astype(int).tolist()
+    [[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    """
+    if is_first is None:
+        raise TypeError(mistake("is_first", "a flag a row", None, "Pass steps.is_first."))
+    starts, memory = as_flags(is_first, "is_first"), static_int(memory, "memory")
+    if not starts.ndim or len(starts) < memory:
+        fix = "Put the flags of the remembered rows in front."
+        expected = f"shape [memory + T, B], with memory={memory}"
+        raise ValueError(mistake("is_first", expected, starts.shape, fix))
+    if valid is not None:
+        valid = as_flags(valid, "valid")
+        check_shape(valid, "valid", starts.shape, "is_first")
+    reach = len(starts) if window is None else min(static_int(window, "window", 1), len(starts))
+
+    def pairs(x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """A value a row, lined up as that of each query and that of each key."""
+        lanes_first = jnp.moveaxis(jnp.asarray(x), 0, -1)
+        return lanes_first[..., None, memory:, None], lanes_first[..., None, None, :]
+
+    now, then = pairs(jax.lax.broadcasted_iota(jnp.int32, starts.shape, 0))
+    same_episode = jnp.equal(*pairs(jnp.cumsum(starts, 0, jnp.int32)))
+    seen = same_episode & (then < now) & (now - then < reach)
+    if valid is not None:
+        seen &= jnp.logical_and(*pairs(valid))
+    return seen | (then == now)
