@@ -367,6 +367,10 @@ def test_streaming_takes_flat_memory():
         ({"action": np.zeros((3, 1), int)}, r"action: expected rows of shape \(\)"),
         ({"action": {"arm": np.zeros(3, int)}}, "action: expected rows .* found dict"),
         ({"extras": np.ones(3)}, r"steps.replace\(extras=None\)"),
+        (
+            {"reward": np.ones((3, 2)), "reward_axes": 1},
+            r"steps.reward.*one number.*\(2,\).*Minari",
+        ),
         ({"valid": np.zeros(3, bool)}, "at least one valid row"),
     ],
 )

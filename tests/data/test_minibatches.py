@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxagents import Steps
 from jaxagents._core.methods import dispatch
 from jaxagents.data import minibatches
 from jaxagents.data.iterators import permutations
@@ -92,3 +93,30 @@ def test_empty_arrays_and_keys_as_data():
 def test_mistakes_are_named(args, error, message):
     with pytest.raises(error, match=message):
         minibatches(*args)
+
+
+def test_each_part_of_the_tree_may_have_its_own_axis():
+    lane = np.arange(6)
+    steps = Steps(np.tile(lane, (6, 1)), None, np.zeros((6, 6)), np.eye(6, dtype=bool))
+    tree = {"steps": steps, "carry": (np.outer(lane, [1, 1, 1]), lane), "nothing": None}
+    found = minibatches(KEY, tree, 2, axis={"steps": 1, "carry": 0, "nothing": 0})
+    order = minibatches(KEY, lane, 2)
+    chex.assert_trees_all_equal(found["steps"], minibatches(KEY, steps, 2, axis=1))
+    chex.assert_trees_all_equal(found["carry"], (jnp.stack([order] * 3, -1), order))
+    chex.assert_trees_all_equal(found["steps"].observation[:, 0], order)
+
+
+@pytest.mark.parametrize(
+    ("axis", "error", "message"),
+    [
+        ((0, 0), ValueError, r"tree\[1\].*4 rows along axis 0"),
+        ((1, 2), ValueError, r"tree\[1\].*an axis 2"),
+        ((1, 0, 0), ValueError, "prefix of tree"),
+        ((1, None), ValueError, "prefix of tree"),
+        ((1, -1), ValueError, r"axis\[1\].*at least 0"),
+        (None, TypeError, "axis: expected an int"),
+    ],
+)
+def test_a_wrong_prefix_is_named(axis, error, message):
+    with pytest.raises(error, match=message):
+        minibatches(KEY, (np.zeros((4, 6)), np.zeros((6, 3))), 2, axis=axis)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.oracles import random_steps
 
 PADDED, VALID = jnp.array([1, 2, 3, 6, np.nan, 9]), jnp.arange(6) < 4
 
@@ -71,45 +70,6 @@ def test_shapes_are_never_broadcast():
         moments.update({"x": np.zeros((5, 5, 3))}, np.ones(5, bool))
     with pytest.raises(ValueError, match="like valid"):
         ja.masked_mean(np.zeros(5), np.ones((5, 1), bool))
-
-
-def test_an_episode_is_reported_once_across_rollouts():
-    tracker, first = ja.EpisodeTracker.init(1).update(ja.Steps(None, None, [[1], [2]], [[0], [0]]))
-    _, second = tracker.update(ja.Steps(None, None, [[3]], [[1]]))
-    assert not first.valid.any()
-    assert [x.item() for x in second] == [6, 3, True]
-
-
-@pytest.mark.parametrize("first", [None, 0.15])
-def test_the_tracker_equals_a_loop(first, x64):
-    steps = random_steps(0, (60, 4), first=first)
-    s = jax.device_get(steps)
-    expected = np.zeros((3, 60, 4))
-    for lane in range(4):
-        rewards, whole = [], first is None
-        for t in range(60):
-            if first and s.is_first[t, lane]:
-                rewards, whole = [], True
-            if not s.valid[t, lane]:
-                continue
-            rewards.append(s.reward[t, lane])
-            if s.terminated[t, lane] or s.truncated[t, lane]:
-                expected[:, t, lane] = (sum(rewards), len(rewards), 1) if whole else 0
-                rewards, whole = [], first is None
-    rollouts = jax.tree.map(lambda x: x.reshape(12, 5, *x.shape[1:]), steps)
-    _, found = jax.lax.scan(ja.EpisodeTracker.update, ja.EpisodeTracker.init(4), rollouts)
-    np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=1e-5)
-
-
-def test_the_tracker_refuses_other_lanes():
-    with pytest.raises(ValueError, match=r"\[T, 4\]"):
-        ja.EpisodeTracker.init(4).update(random_steps(0, (4,)))
-
-
-def test_a_flag_that_stays_set_ends_one_episode():
-    steps = ja.Steps(None, None, [1.0, 1, 0, 0, 5], [0, 1, 1, 1, 1], is_first=[1, 0, 0, 0, 1])
-    _, episodes = ja.EpisodeTracker.init(1).update(steps)
-    assert episodes.returns[episodes.valid].tolist() == [2, 5]
 
 
 @jax.jit

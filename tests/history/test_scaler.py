@@ -1,0 +1,88 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxagents as ja
+from tests.oracles import random_steps
+
+
+@pytest.mark.parametrize("first", [None, 0.15])
+def test_the_scaler_equals_a_loop(first, x64):
+    steps = random_steps(0, (60, 4), first=first)
+    s, totals, seen, expected = jax.device_get(steps), np.zeros(4), [], np.zeros((60, 4))
+    for t in range(60):
+        for lane in range(4):
+            if first and s.is_first[t, lane]:
+                totals[lane] = 0
+            if s.valid[t, lane]:
+                totals[lane] = 0.9 * totals[lane] + float(s.reward[t, lane])
+                seen.append(totals[lane])
+                totals[lane] *= not (s.terminated[t, lane] or s.truncated[t, lane])
+        if t % 5 == 4:
+            rows = slice(t - 4, t + 1)
+            expected[rows] = np.where(s.valid[rows], s.reward[rows] / np.std(seen), 0)
+    rollouts = jax.tree.map(lambda x: x.reshape(12, 5, *x.shape[1:]), steps)
+    scaler, found = jax.lax.scan(lambda s, x: s.update(x, 0.9), ja.ReturnScaler.init(4), rollouts)
+    np.testing.assert_allclose(found.reshape(60, 4), expected, rtol=1e-12 if x64 else 1e-5)
+    assert scaler.moments.count == len(seen)
+
+
+def test_its_statistics_are_gymnasiums_within_an_episode():
+    """At an episode's end they differ: Gymnasium carries its sum on into the next."""
+    gym = pytest.importorskip("gymnasium")
+    inner = gym.make_vec("Pendulum-v1", 4, vectorization_mode="sync")
+    raw = []
+    inner = gym.wrappers.vector.TransformReward(inner, lambda r: raw.append(r.copy()) or r)
+    env = gym.wrappers.vector.NormalizeReward(inner, gamma=0.9)
+    env.reset(seed=0)
+    theirs = [env.step(np.zeros((4, 1), np.float32))[1] for _ in range(60)]
+    steps = ja.Steps(None, None, np.array(raw), np.zeros((60, 4), bool))
+    rows = jax.tree.map(lambda x: x[:, None], steps)
+    scaler, ours = jax.lax.scan(lambda s, x: s.update(x, 0.9), ja.ReturnScaler.init(4), rows)
+    np.testing.assert_allclose(ours[:, 0], theirs, rtol=1e-3)
+    found = (scaler.moments.mean, scaler.moments.variance)
+    np.testing.assert_allclose(found, (env.return_rms.mean, env.return_rms.var), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("reward", "valid"), [(0, 1), (0.3, 1), (np.nan, 0)])
+def test_rewards_keep_their_scale_until_the_return_varies(reward, valid):
+    steps = ja.Steps(None, None, np.full(7, reward), np.ones(7), valid=np.full(7, valid))
+    scaler, rewards = ja.ReturnScaler.init(1).update(steps, 0.9)
+    chex.assert_tree_all_finite(scaler)
+    np.testing.assert_allclose(rewards, reward if valid else 0)
+
+
+def test_axis_name_pools_the_statistics():
+    steps = random_steps(0, (5, 4))
+    halves = jax.tree.map(lambda x: x.reshape(5, 2, 2, *x.shape[2:]), steps)
+
+    def scale(half):
+        return ja.ReturnScaler.init(2).update(half, 0.9, axis_name="i")[1]
+
+    found = jax.jit(jax.vmap(scale, 1, 1, axis_name="i"))(halves).reshape(5, 4)
+    whole = jax.jit(lambda s: ja.ReturnScaler.init(4).update(s, 0.9)[1])(steps)
+    np.testing.assert_allclose(found, whole, rtol=1e-5)
+
+
+def test_the_scalers_mistakes_are_named():
+    steps = random_steps(0, (5, 4))
+    for lanes, discount, message in [
+        (3, 0.9, r"\[T, 3\]"),
+        (4, 2, "discount"),
+        (4, [1], "discount"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ja.ReturnScaler.init(lanes).update(steps, discount)
+
+
+def test_normalize_clips_after_it_scales():
+    moments = ja.RunningMoments.init(0.0).replace(mean=1, variance=4)
+    x = jnp.array([-99, -1, 4, 99, np.nan])
+    np.testing.assert_array_equal(moments.normalize(x, clip=2), [-2, -1, 1.5, 2, np.nan])
+    traced = jax.jit(lambda clip: moments.normalize(x, clip=clip))
+    assert traced(1.0)[:4].tolist() == [-1, -1, 1, 1] and np.isnan(traced(-1.0)).all()
+    for clip in (-1, np.nan, [1, 2]):
+        with pytest.raises(ValueError, match="clip"):
+            moments.normalize(x, clip=clip)
