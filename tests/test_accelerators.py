@@ -6,7 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+import jaxagents as ja
 from benchmarks.depth import gae, pack, sequential_steps
+from tests.oracles import random_steps
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -16,6 +18,22 @@ def test_the_parallel_method_is_chosen_and_needs_no_callback(platform):
     assert "stablehlo.sort" in text
     assert not re.search("callback|stablehlo.while", text)
     assert "stablehlo.sort" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
+def test_what_a_ppo_update_calls_has_no_loop():
+    def update(key, steps):
+        flags = {"terminated": steps.terminated, "truncated": steps.interrupted}
+        return (
+            ja.discounted_returns(steps.reward, discount=0.9, **flags, active=steps.valid),
+            ja.EpisodeTracker.init(5, (2,)).update(steps),
+            ja.ReturnScaler.init(5, (2,)).update(steps, 0.9),
+            ja.networks.attention_mask(steps.is_first, valid=steps.valid),
+            ja.minibatches(key, steps, 5, axis=1),
+        )
+
+    traced = jax.jit(update).trace(jax.random.key(0), random_steps(0, (12, 5), reward_shape=(2,)))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search("callback|stablehlo.while", text)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,9 @@ def evaluate(
 
 def _check_flags(flags: Any, name: str, shape: tuple[int, ...]) -> None:
     """Flags may lead the rewards, but not with one axis: `[B]` would pass for `[T]` if B = T."""
+    if flags.ndim > len(shape) and flags.shape[: len(shape)] == shape and flags.shape[-1] != 1:
+        fix = "For a reward that agents share, repeat it: jnp.stack([rewards] * agents, -1)."
+        raise ValueError(mistake(name, f"shape {shape}, like rewards", flags.shape, fix))
     if len(shape) <= 2 or flags.ndim >= len(shape):
         check_shape(flags, name, shape, "rewards")
     elif flags.ndim < 2 or flags.shape != shape[: flags.ndim]:

@@ -5,11 +5,16 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.history.statistics import scaler as scaling
+from jaxagents.targets.recurrence import solve_forwards
 from tests.oracles import random_steps
 
 
-@pytest.mark.parametrize("first", [None, 0.15])
-def test_the_scaler_equals_a_loop(first, x64):
+@pytest.mark.parametrize(("first", "method"), [(None, "sequential"), (0.15, "parallel")])
+def test_the_scaler_equals_a_loop(first, method, x64, monkeypatch):
+    monkeypatch.setattr(scaling, "solve_forwards", lambda link, _: solve_forwards(link, method))
+    # Without its own `jit`, no cached program is reused or left behind.
+    monkeypatch.setattr(scaling, "_running_returns", scaling._running_returns.__wrapped__)
     steps = random_steps(0, (60, 4), first=first)
     s, totals, seen, expected = jax.device_get(steps), np.zeros(4), [], np.zeros((60, 4))
     for t in range(60):
