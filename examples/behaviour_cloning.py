@@ -22,14 +22,13 @@ def expert(state, timestep, key):
     return state, (lean > 0).astype(int), None
 
 
-def rollout(policy, policy_state, key, lanes):
-    collector = ja.envs.GymnaxCollector(gymnax.make("CartPole-v1")[0], lanes)
-    _, _, steps = collector.collect(collector.init(key), policy, policy_state, TIME_LIMIT)
-    return collector, steps
+def cartpole(lanes):
+    return ja.envs.make_collector(gymnax.make("CartPole-v1")[0], lanes)
 
 
 def record(key, lanes):
-    collector, steps = rollout(expert, None, key, lanes)
+    collector = cartpole(lanes)
+    _, _, steps = collector.collect(collector.init(key), expert, None, TIME_LIMIT)
     specs = {"observation_spec": collector.observation_spec, "action_spec": collector.action_spec}
     ja.data.to_minari(steps, DATASET, **specs)
 
@@ -74,10 +73,8 @@ def evaluate(student, key, episodes=100):
     def greedy(student, timestep, key):
         return student, student(timestep.observation).argmax(-1), None
 
-    # Each lane's first episode alone: counting all that finish would favour short ones.
-    _, steps = rollout(greedy, student, key, episodes)
-    _, ended = ja.EpisodeTracker.init(episodes).update(steps)
-    return float(ended.returns[ended.valid.argmax(0), jnp.arange(episodes)].mean())
+    result = cartpole(episodes).evaluate(key, greedy, student, max_steps=TIME_LIMIT)
+    return float(result.returns.mean())
 
 
 def main(seed=0, lanes=32, updates=3000, episodes=100):

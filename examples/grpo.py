@@ -36,7 +36,7 @@ class Transformer(nn.Module):
 
 
 def log_policy(params, steps):
-    mask = ja.networks.attention_mask(steps.starts, valid=steps.valid)
+    mask = ja.attention_mask(steps.starts, valid=steps.valid)
     return Transformer().apply(params, steps.observation, steps.position, mask)
 
 

@@ -4,7 +4,6 @@ import argparse
 
 import gymnax
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 from tqdm import trange
@@ -47,7 +46,7 @@ class Agent(nnx.Module):
         rate = optax.linear_schedule(1e-2, 0, updates * LANES * ROLLOUT // BATCH)
         self.optimizer = nnx.Optimizer(networks, optax.adam(rate), wrt=nnx.Param)
 
-    def train(self, steps, key):
+    def learn(self, steps, key):
         # 2. BatchSquash lets a network for [N] rows value the [T, B] successors.
         squash = ja.BatchSquash(2)
         flat, batch_shape = squash.flatten(self.networks.encode(steps.next_observation))
@@ -73,26 +72,23 @@ def policy(networks, timestep, key):
 
 def main(seed=0, updates=150):
     env, _ = gymnax.make("CartPole-v1")
-    collector = ja.envs.GymnaxCollector(env, LANES)
+    collector = ja.envs.make_collector(env, LANES)
     rngs = nnx.Rngs(seed)
     agent = Agent(Networks(collector.observation_spec, collector.action_spec, rngs), updates)
 
     # 5. function_in_tf1 compiles the method, and keeps its updates to the agent.
-    train = ja.function_in_tf1()(agent.train)
+    learn = ja.function_in_tf1()(agent.learn)
 
     state, tracker = collector.init(rngs()), ja.EpisodeTracker.init(LANES)
     for _ in (bar := trange(updates)):
         state, _, steps = collector.collect(state, policy, agent.networks, ROLLOUT)
-        train(steps, rngs())
+        learn(steps, rngs())
         tracker, episodes = tracker.update(steps)
         if episodes.valid.any():
             bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
 
-    # Each lane's first episode alone: counting all that finish would favour short ones.
-    judge = ja.envs.GymnaxCollector(env, 100)
-    _, _, steps = judge.collect(judge.init(rngs()), policy, agent.networks, 500)
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    score = episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    judge = ja.envs.make_collector(env, 100)
+    score = judge.evaluate(rngs(), policy, agent.networks, max_steps=500).returns.mean()
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

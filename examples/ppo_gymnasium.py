@@ -35,7 +35,7 @@ class Networks(nn.Module):
 
 def main(seed=0, updates=80):
     env = gymnasium.make_vec("Pendulum-v1", LANES)
-    collector = ja.envs.GymnasiumCollector(env)
+    collector = ja.envs.make_collector(env)
     spec = collector.action_spec
     networks = Networks(spec.shape[0])
     rate = optax.linear_schedule(2e-3, 0, updates * EPOCHS * MINIBATCHES)
@@ -70,7 +70,7 @@ def main(seed=0, updates=80):
             discount=DISCOUNT,
             lambda_=LAMBDA,
             terminated=steps.terminated,
-            truncated=steps.truncated,
+            truncated=steps.interrupted,
             valid=steps.valid,
         )
         advantages = ja.standardize(advantages, steps.valid)
@@ -93,15 +93,13 @@ def main(seed=0, updates=80):
         tracker, episodes = tracker.update(steps)
         if episodes.valid.any():
             bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):5.0f}")
-    env.close()
 
-    env = gymnasium.make_vec("Pendulum-v1", 100)
-    judge = ja.envs.GymnasiumCollector(env)
-    _, _, steps = judge.collect(judge.init(judge_key), policy, (learner[0], moments), 200)
+    result = collector.evaluate(
+        judge_key, policy, (learner[0], moments), max_steps=2000, episodes_per_lane=7
+    )
     env.close()
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    score = ja.masked_mean(episodes.returns, episodes.valid)
-    print(f"Mean return over 100 evaluation episodes: {score:.1f}")
+    score = result.returns.mean()
+    print(f"Mean return over {result.returns.size} evaluation episodes: {score:.1f}")
     return float(score)
 
 

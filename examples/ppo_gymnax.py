@@ -54,7 +54,7 @@ def loss(params, observation, action, old_log_probability, advantages, targets):
 
 def train(key, env, updates, progress=None):
     """Returns the parameters, and each update's mean episode return (NaN where none ended)."""
-    collector = ja.envs.GymnaxCollector(env, LANES)
+    collector = ja.envs.make_collector(env, LANES)
     rate = optax.linear_schedule(1e-3, 0, updates * EPOCHS * MINIBATCHES)
     optimizer = optax.adam(rate, eps=1e-5)
 
@@ -74,7 +74,7 @@ def train(key, env, updates, progress=None):
             discount=DISCOUNT,
             lambda_=LAMBDA,
             terminated=steps.terminated,
-            truncated=steps.truncated,
+            truncated=steps.interrupted,
         )
         old = log_probability(steps.extras, steps.action)
         advantages = ja.standardize(advantages, steps.valid)
@@ -98,10 +98,8 @@ def train(key, env, updates, progress=None):
 
 def evaluate(key, env, params):
     """The mean return of 100 episodes, one a lane."""
-    judge = ja.envs.GymnaxCollector(env, 100)
-    _, _, steps = judge.collect(judge.init(key), policy, params, 500)
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    return episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    judge = ja.envs.make_collector(env, 100)
+    return judge.evaluate(key, policy, params, max_steps=500).returns.mean()
 
 
 def main(seeds=5, updates=128, plot="ppo_gymnax.png"):

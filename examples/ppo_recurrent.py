@@ -32,7 +32,7 @@ class Cell(nn.Module):
 
 def main(seed=0, updates=400, memory=True):
     env, _ = gymnax.make("CartPole-v1")
-    collector, cell, blank = ja.envs.GymnaxCollector(env, LANES), Cell(memory), jnp.zeros(HIDDEN)
+    collector, cell, blank = ja.envs.make_collector(env, LANES), Cell(memory), jnp.zeros(HIDDEN)
     rate = optax.linear_schedule(3e-3, 0, updates * EPOCHS * MINIBATCHES)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate))
 
@@ -81,7 +81,7 @@ def main(seed=0, updates=400, memory=True):
             discount=DISCOUNT,
             lambda_=LAMBDA,
             terminated=steps.terminated,
-            truncated=steps.truncated,
+            truncated=steps.interrupted,
         )
         rows = (carry, steps, ja.standardize(advantages, steps.valid), targets)
 
@@ -101,7 +101,7 @@ def main(seed=0, updates=400, memory=True):
         if episodes.valid.any():
             bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
 
-    judge, agent = ja.envs.GymnaxCollector(env, 100), (learner[0], jnp.zeros((100, HIDDEN)))
+    judge, agent = ja.envs.make_collector(env, 100), (learner[0], jnp.zeros((100, HIDDEN)))
     score = judge.evaluate(judge_key, policy, agent, max_steps=500).returns.mean()
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)

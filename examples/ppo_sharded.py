@@ -50,7 +50,7 @@ def loss(params, inputs, action, old_log_policy, advantages, targets):
 
 def main(checkpoints, seed=0, updates=100, save_every=10):
     env, _ = gymnax.make("CartPole-v1")
-    collector = ja.envs.GymnaxCollector(env, LANES_PER_DEVICE)
+    collector = ja.envs.make_collector(env, LANES_PER_DEVICE)
     optimizer = optax.adam(optax.linear_schedule(3e-3, 0, updates * EPOCHS * MINIBATCHES))
     mesh = jax.make_mesh((jax.device_count(),), ("devices",), (AxisType.Auto,))
 
@@ -86,7 +86,7 @@ def main(checkpoints, seed=0, updates=100, save_every=10):
             discount=DISCOUNT,
             lambda_=LAMBDA,
             terminated=steps.terminated,
-            truncated=steps.truncated,
+            truncated=steps.interrupted,
         )
         advantages = ja.standardize(advantages, steps.valid, axis_name="devices")
         rows, _ = ja.flatten_batch((inputs, steps.action, steps.extras, advantages, targets), 2)
@@ -116,10 +116,8 @@ def main(checkpoints, seed=0, updates=100, save_every=10):
                 manager.save(i, args=ocp.args.StandardSave(run))
 
     (params, _), moments = jax.device_get(run[0])
-    judge = ja.envs.GymnaxCollector(env, 100)
-    _, _, steps = judge.collect(judge.init(jax.random.key(seed)), policy, (params, moments), 500)
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    score = episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    judge, key = ja.envs.make_collector(env, 100), jax.random.key(seed)
+    score = judge.evaluate(key, policy, (params, moments), max_steps=500).returns.mean()
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return run
 

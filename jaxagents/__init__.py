@@ -28,6 +28,7 @@ from jaxagents.history import (
 )
 from jaxagents.networks import (
     BatchSquash,
+    attention_mask,
     flatten_batch,
     unflatten_batch,
     unroll,
@@ -55,6 +56,7 @@ __all__ = [
     "ReturnScaler",
     "RunningMoments",
     "Steps",
+    "attention_mask",
     "data",
     "dataset_iterator",
     "discounted_returns",

@@ -27,7 +27,7 @@ def test_what_a_ppo_update_calls_has_no_loop():
             ja.discounted_returns(steps.reward, discount=0.9, **flags, active=steps.valid),
             ja.EpisodeTracker.init(5, (2,)).update(steps),
             ja.ReturnScaler.init(5, (2,)).update(steps, 0.9),
-            ja.networks.attention_mask(steps.is_first, valid=steps.valid),
+            ja.attention_mask(steps.is_first, valid=steps.valid),
             ja.minibatches(key, steps, 5, axis=1),
         )
 

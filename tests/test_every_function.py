@@ -23,7 +23,7 @@ def targets(steps):
     return (
         ja.discounted_returns(r, **common, valid=steps.valid),
         ja.lambda_returns(r, lambda_=0.5, **common),
-        ja.gae(r, values=v, lambda_=0.5, **common),
+        ja.gae(r, values=v, lambda_=0.5, **common, active=v > 0),
         ja.vtrace(r, values=v, ratios=abs(v), **common),
         ja.retrace(r, q_values=v, ratios=abs(v), **common),
         ja.n_step_returns(r, n=2, **common),
@@ -72,7 +72,8 @@ def statistics(steps):
     moments = like(steps, ja.RunningMoments.init(np.zeros(3)).update(x, valid))
     tracker, _ = like(steps, ja.EpisodeTracker.init(2).update(steps))
     plain = ja.masked_mean(x, valid), ja.standardize(x, valid)
-    return plain, moments.update(x), moments.normalize(x), tracker.update(steps)
+    scaled = like(steps, ja.ReturnScaler.init(2)).update(steps, 0.9)
+    return plain, moments.update(x), moments.normalize(x, clip=1), tracker.update(steps), scaled
 
 
 def networks(steps):
@@ -83,6 +84,7 @@ def networks(steps):
     return (
         ja.unroll(cell, x[0], x, initial_carry=np.zeros(3), **flags),
         ja.unroll_successors(cell, x[0], x, x),
+        ja.attention_mask(**flags, memory=1, window=2),
         ja.unroll_packed(cell, np.zeros(3), like(steps, ja.pack_history(steps, 0.9))),
     )
 

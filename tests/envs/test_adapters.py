@@ -1,5 +1,7 @@
 """What is particular to one suite."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +82,7 @@ def test_a_pettingzoo_game_that_all_lose_is_terminated():
 
     env = rps_v2.parallel_env(max_cycles=2)
     step = env.step
-    env.step = lambda actions: (x := step(actions))[:2] + (x[3], x[2], x[4])
+    env.step = lambda actions: operator.itemgetter(0, 1, 3, 2, 4)(step(actions))
     steps = run(ja.envs.make_collector(env), 4)
     assert steps.terminated[:, 0].tolist() == [0, 1, 0, 1]
     assert not steps.truncated.any()

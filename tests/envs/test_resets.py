@@ -53,7 +53,8 @@ def assert_lazy_is_eager(run):
 def test_however_many_lanes_end(platform):
     assert_lazy_is_eager(rollout)
     steps = rollout("lazy")[0]
-    assert {0, 1, LANES} < set(steps.terminated.sum(1).tolist())
+    ends = steps.terminated.sum(1)
+    assert {0, LANES} < set(ends.tolist()) and ((ends > 2) & (ends <= 4)).any()
     assert len(np.unique(steps.observation[steps.is_first], axis=0)) == steps.is_first.sum()
 
 
