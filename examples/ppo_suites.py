@@ -113,7 +113,7 @@ class PPO:
 
     def random_policy(self, agent, timestep, key):
         if (legal := getattr(timestep.observation, "action_mask", None)) is not None:
-            return agent, ja.specs.sample_masked(self.head.spec, legal, key), None
+            return agent, self.head.sample(key, jnp.where(legal, 0, -1e9), None)[1], None
         return agent, ja.specs.sample_spec_nest(self.head.spec, key, (LANES,)), None
 
     def loss(self, params, inputs, draw, old_log_probability, advantages, targets, valid):
@@ -158,7 +158,7 @@ class PPO:
         return learner, moments.update(seen, steps.valid), scaler
 
 
-def main(env, seed=0, updates=100, plot="ppo_suites.png"):
+def main(env, seed=0, updates=200, plot="ppo_suites.png"):
     suite, _, name = env.partition("/")
     if suite not in SUITES:
         raise ValueError(f"Name the environment as suite/name, with a suite of {list(SUITES)}.")
@@ -197,6 +197,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", required=True, metavar="SUITE/NAME")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--updates", type=int, default=100, help=f"of {LANES * ROLLOUT} steps each")
+    parser.add_argument("--updates", type=int, default=200, help=f"of {LANES * ROLLOUT} steps each")
     parser.add_argument("--plot", default="ppo_suites.png")
     main(**vars(parser.parse_args()))

@@ -29,9 +29,8 @@ class Evaluation(NamedTuple):
 
 
 def checked_limits(max_steps: int, episodes_per_lane: int) -> tuple[int, int]:
-    return static_int(max_steps, "max_steps", 1), static_int(
-        episodes_per_lane, "episodes_per_lane", 1
-    )
+    max_steps = static_int(max_steps, "max_steps", 1)
+    return max_steps, static_int(episodes_per_lane, "episodes_per_lane", 1)
 
 
 def no_episodes(timestep: TimeStep, episodes_per_lane: int) -> Evaluation:

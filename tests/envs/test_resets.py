@@ -123,8 +123,13 @@ def test_keys_whose_draws_depend_on_batching():
 
 @pytest.mark.parametrize("how", ["eager", "lazy"])
 def test_no_key_is_used_twice(how):
+    def keyless(key, scale):  # The checker takes any select between two keys for a use of both.
+        return {"x": (x := jax.random.normal(key, (2,)))}, x
+
+    collector = ja.envs.Collector(keyless, step, LANES, action_spec=SPEC, resets=how)
     with jax.debug_key_reuse(True):
-        assert rollout(how, jax.random.key(0))[0].terminated.any()
+        state = collector.init(jax.random.key(0))
+        assert collector.collect(state, policy, 0, ROWS)[2].terminated.any()
 
 
 @pytest.mark.parametrize(("cells", "lazy"), [(4, False), (4096, True)])

@@ -27,7 +27,9 @@ class ByAgent:
         if not self._stacked:
             return dict(joined)
         leaves, structure = jax.tree.flatten(joined)
-        rows = (structure.unflatten([x[i] for x in leaves]) for i in range(len(self.specs)))
+        rows = (
+            jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(len(self.specs))
+        )
         return dict(zip(self.specs, rows, strict=True))
 
 
