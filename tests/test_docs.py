@@ -14,9 +14,16 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if PAGES[page]], ids=lambda page: page.name
-)
+def marked(page):
+    """A page that imports an environment suite runs only where the suites are installed."""
+    needs_suites = re.search("import (navix|ale_py)|from mujoco_playground", "".join(PAGES[page]))
+    marks = [pytest.mark.suites] if needs_suites else []
+    if needs_suites or "import gymnax" in "".join(PAGES[page]):
+        marks.append(pytest.mark.lenient)
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if PAGES[page]])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     code = "\n".join(PAGES[page])
     for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env"):
