@@ -61,14 +61,17 @@ def collect(
 ) -> tuple[CollectorState, PyTree, Steps]:
     """The work of `Collector.collect`."""
 
-    def step(carry: Any, keys: Any) -> tuple[Any, Steps]:
-        carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
-        return carry, from_fields(row)
+    def step(carry: Any, keys: Any) -> tuple[Any, Fields]:
+        return _step(env, action_spec, state.env_params, policy, carry, keys)
 
     counts = state._count + jnp.arange(num_steps, dtype=jnp.uint32)
     keys = jax.vmap(lambda count: _keys(env, state.key, count))(counts)
     carry = (state.env_state, state.timestep, state._elapsed, policy_state)
-    (env_state, timestep, elapsed, policy_state), steps = scan(step, carry, keys)
+    (env_state, timestep, elapsed, policy_state), rows = scan(step, carry, keys)
+    # These flags follow from the others. In the loop, each would cost a kernel a step.
+    ended = rows["terminated"] | rows["truncated"]
+    is_first = jnp.concatenate([state.timestep.is_first[None], ended[:-1]])
+    steps = from_fields(rows | {"is_first": is_first, "valid": jnp.ones_like(ended)})
     count = state._count + num_steps
     state = CollectorState(env_state, state.env_params, timestep, state.key, count, elapsed)
     return state, policy_state, steps
@@ -90,6 +93,7 @@ def evaluate(
         count, carry, so_far = loop
         keys = _keys(env, state.key, count)
         carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
+        row["valid"] = jnp.ones_like(row["terminated"])
         return vary_alike((count + 1, carry, evaluation.with_step(so_far, row, max_steps)))
 
     carry = (state.env_state, state.timestep, state._elapsed, policy_state)
@@ -111,8 +115,9 @@ def _step(
     env_state, timestep, elapsed, policy_state = carry
     policy_state, action, extras = act(policy, policy_state, timestep, keys[0], action_spec)
     out = env.advance(keys[1], env_state, action, elapsed, params)
+    # Without this, XLA works the step out again for each array it fills, from copies of the state.
+    out = jax.lax.optimization_barrier(out)
     row = out._asdict() | {"observation": timestep.observation, "action": action, "extras": extras}
-    row |= {"is_first": timestep.is_first, "valid": jnp.ones_like(timestep.valid)}
     env_state, ended = row.pop("env_state"), out.terminated | out.truncated
     timestep = next_timestep(out.observation, ended, timestep.valid, action, out.reward, out.info)
     return (env_state, timestep, jnp.where(ended, 0, elapsed + 1), policy_state), row
