@@ -13,7 +13,6 @@ SUITES = [
     "host_step",
     "host_iterator",
     "offline",
-    "depth",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

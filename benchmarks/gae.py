@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import rlax
 import torch
 from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 
 import jaxagents as ja
+from benchmarks.recurrences import DISCOUNT, LAMBDA, with_associative_scan, with_rlax
 from benchmarks.timing import race, report, seconds
 
-DISCOUNT, LAMBDA = 0.99, 0.95
 WORKLOADS = {"gae-wide": (128, 8192), "gae-long": (1024, 1024), "gae-stream": (2**20, 1)}
 
 
@@ -22,21 +21,6 @@ def ours(rewards: Any, values: Any, next_values: Any, terminated: Any, truncated
     return ja.gae(
         rewards, values=values, next_values=next_values, discount=DISCOUNT, lambda_=LAMBDA, **ends
     )
-
-
-def with_rlax(rewards: Any, discounts: Any, values: Any) -> Any:
-    lanes = jax.vmap(rlax.truncated_generalized_advantage_estimation, (1, 1, None, 1), 1)
-    advantages = lanes(rewards, discounts, LAMBDA, values)
-    return advantages, advantages + values[:-1]
-
-
-def with_associative_scan(rewards: Any, discounts: Any, values: Any) -> Any:
-    def join(later: Any, now: Any) -> Any:
-        return now[0] * later[0], now[1] + now[0] * later[1]
-
-    links = (discounts * LAMBDA, rewards + discounts * values[1:] - values[:-1])
-    advantages = jax.lax.associative_scan(join, links, reverse=True)[1]
-    return advantages, advantages + values[:-1]
 
 
 def one_pass(rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any) -> Any:
