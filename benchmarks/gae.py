@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 
 import jaxagents as ja
 from benchmarks.recurrences import DISCOUNT, LAMBDA, with_associative_scan, with_rlax
 from benchmarks.timing import race, report, seconds
+from benchmarks.torch_device import finished, to_numpy, to_torch
 
 WORKLOADS = {"gae-wide": (128, 8192), "gae-long": (1024, 1024), "gae-stream": (2**20, 1)}
 
@@ -44,15 +44,17 @@ def compare(name: str, with_targets: bool) -> None:
     if jax.default_backend() != "cpu":
         contenders["lax.associative_scan"] = jitted(with_associative_scan, discounted)
     if with_targets:  # TorchRL always gives both.
-        r, v, later, done = (torch.from_numpy(x.T.copy())[..., None] for x in arrays[:4])
+        r, v, later, done = (to_torch(x.T)[..., None] for x in arrays[:4])
         contenders["TorchRL"] = lambda: [
             x[..., 0].T
-            for x in vec_generalized_advantage_estimate(DISCOUNT, LAMBDA, v, later, r, done)
+            for x in finished(
+                vec_generalized_advantage_estimate(DISCOUNT, LAMBDA, v, later, r, done)
+            )
         ]
     first_call = seconds(contenders["jaxagents"])
     for peer in contenders.values():
         np.testing.assert_allclose(
-            [np.asarray(x) for x in peer()], contenders["jaxagents"](), atol=1e-3
+            [to_numpy(x) for x in peer()], contenders["jaxagents"](), atol=1e-3
         )
     contenders["floor: one elementwise pass"] = jitted(one_pass, arrays)
     report(name + ", with targets" * with_targets, race(contenders), first_call)

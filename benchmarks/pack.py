@@ -10,6 +10,7 @@ import torch
 
 import jaxagents as ja
 from benchmarks.timing import race, report, seconds
+from benchmarks.torch_device import DEVICE, finished, to_numpy, to_torch
 
 DISCOUNT = 0.99
 # Rows, lanes, observation floats, and the chance that a step ends its episode.
@@ -64,8 +65,9 @@ def numpy_pack(*arrays: np.ndarray) -> list[Any]:
 def torch_pack(*arrays: torch.Tensor) -> list[Any]:
     last = arrays[-1].T.clone(memory_format=torch.contiguous_format)
     last[:, -1] = True
-    lengths = torch.diff(last.view(-1).nonzero()[:, 0], prepend=torch.tensor([-1]))
-    rows = torch.arange(last.numel(), dtype=torch.int32).view(arrays[-1].shape).T.reshape(-1)
+    lengths = torch.diff(last.view(-1).nonzero()[:, 0], prepend=torch.tensor([-1], device=DEVICE))
+    rows = torch.arange(last.numel(), dtype=torch.int32, device=DEVICE)
+    rows = rows.view(arrays[-1].shape).T.reshape(-1)
     episodes = sorted(rows.split(lengths.tolist()), key=lambda x: x.shape[0], reverse=True)
     index, sizes, _, _ = torch.nn.utils.rnn.pack_sequence(episodes)
     packed = [x.flatten(0, 1).index_select(0, index) for x in arrays[:-1]]
@@ -85,11 +87,11 @@ def floor(steps: ja.Steps) -> Callable[[], Any]:
 
 def compare(name: str) -> None:
     arrays = rollout(*WORKLOADS[name])
-    steps, tensors = ja.Steps(*arrays), [torch.from_numpy(x) for x in arrays]
+    steps, tensors = ja.Steps(*arrays), [to_torch(x) for x in arrays]
     contenders = {
         "jaxagents": lambda: ja.pack_history(steps, DISCOUNT),
         "tuned NumPy": lambda: numpy_pack(*arrays),
-        "PyTorch": lambda: torch_pack(*tensors),
+        "PyTorch": lambda: finished(torch_pack(*tensors)),
         "floor: the gathers alone": floor(steps),
     }
     first_call = seconds(contenders["jaxagents"])
@@ -97,7 +99,7 @@ def compare(name: str) -> None:
     ours = [h.observation_features, h.actions, h.rewards, h.returns, h.batch_sizes]
     for peer in ("tuned NumPy", "PyTorch"):
         for mine, theirs in zip(ours, contenders[peer](), strict=True):
-            np.testing.assert_allclose(mine, np.asarray(theirs), rtol=1e-4)
+            np.testing.assert_allclose(mine, to_numpy(theirs), rtol=1e-4)
     report(name, race(contenders), first_call)
 
 

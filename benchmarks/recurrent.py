@@ -10,6 +10,7 @@ from flax import linen as nn
 
 import jaxagents as ja
 from benchmarks.timing import race, report, seconds
+from benchmarks.torch_device import DEVICE, to_numpy, to_torch
 
 INPUTS, HIDDEN, EPISODES, LONGEST = 32, 128, 256, 500
 CELL = nn.GRUCell(HIDDEN)
@@ -42,7 +43,7 @@ def torch_gru(params: Any) -> torch.nn.GRU:
         bias = np.concatenate([layer.get("bias", np.zeros(HIDDEN, np.float32)) for layer in layers])
         getattr(gru, f"weight_{side}h_l0").data = torch.tensor(weight)
         getattr(gru, f"bias_{side}h_l0").data = torch.tensor(bias)
-    return gru
+    return gru.to(DEVICE)
 
 
 def main() -> None:
@@ -55,14 +56,14 @@ def main() -> None:
     lanes = ja.to_lanes(steps, length=len(valid))
     gru = torch_gru(params)
     packed = torch.nn.utils.rnn.pack_padded_sequence(
-        torch.from_numpy(inputs), lengths.tolist(), enforce_sorted=False
+        to_torch(inputs), lengths.tolist(), enforce_sorted=False
     )
 
     def with_torch() -> tuple[float, Any]:
         gru.zero_grad()
         loss = (gru(packed)[0].data ** 2).sum()
         loss.backward()
-        return loss.item(), {"hn": {"kernel": gru.weight_hh_l0.grad[-HIDDEN:].T.numpy()}}
+        return loss.item(), {"hn": {"kernel": to_numpy(gru.weight_hh_l0.grad[-HIDDEN:].T)}}
 
     dense = jnp.asarray(
         rng.standard_normal((len(valid), round(valid.sum() / len(valid)), INPUTS), np.float32)
@@ -73,14 +74,19 @@ def main() -> None:
         "packed PyTorch": with_torch,
     }
     first_call = seconds(contenders["jaxagents"])
-    loss, grads = contenders["jaxagents"]()
-    for peer in contenders.values():
-        their_loss, theirs = peer()
+    # A GPU multiplies in fewer bits unless told otherwise, which is too coarse for the check.
+    with (
+        jax.default_matmul_precision("highest"),
+        torch.backends.cudnn.flags(True, allow_tf32=False),
+    ):
+        results = [peer() for peer in contenders.values()]
+    loss, grads = results[0]
+    for their_loss, theirs in results:
         np.testing.assert_allclose(their_loss, loss, rtol=1e-4)
         np.testing.assert_allclose(
             theirs["hn"]["kernel"], grads["hn"]["kernel"], rtol=1e-3, atol=0.1
         )
     contenders["floor: Flax, no padding"] = lambda: padded(params, dense)
-    contenders["to_lanes alone, per data set"] = lambda: ja.to_lanes(steps, length=len(valid))
+    contenders["jaxagents: to_lanes alone"] = lambda: ja.to_lanes(steps, length=len(valid))
     report("recurrent", race(contenders, burst=0.5), first_call)
     print(f"    the lanes are {lanes.valid.mean():.1%} full, the padded batch {valid.mean():.1%}")

@@ -1,12 +1,17 @@
 """Timing contenders side by side."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import jax
 
 Contenders = dict[str, Callable[[], Any]]
+TIMES = "\N{MULTIPLICATION SIGN}"
+_runs: dict[str, list[dict[str, float]]] = defaultdict(list)
+_first_calls: dict[str, float] = {}
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -32,7 +37,37 @@ def race(contenders: Contenders, rounds: int = 7, burst: float = 0.15) -> dict[s
 def report(workload: str, times: dict[str, float], first_call: float) -> None:
     """Prints each time, and how many times as fast as it `jaxagents` ran."""
     ours = times["jaxagents"]
+    _runs[workload].append(times)
+    _first_calls.setdefault(workload, first_call)  # Later runs may find it compiled.
     print(f"{workload}: {ours * 1e3:.3f} ms (first call {first_call:.2f} s)")
     for name, theirs in times.items():
         if name != "jaxagents":
             print(f"    {name:<28}{theirs * 1e3:>11.3f} ms {theirs / ours:>8.2f}x", flush=True)
+
+
+def table() -> str:
+    """All that was reported, in the form of docs/benchmarks.md."""
+    header = ["Workload", "jaxagents", "Speed-up", "Range", "Other peers", "Floor", "First call"]
+    rows = [header, ["---"] * len(header), *map(_row, _runs)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _row(workload: str) -> list[str]:
+    runs = _runs[workload]
+    times = {name: median(run[name] for run in runs) for name in runs[0]}
+    peers = [name for name in times if not name.startswith(("jaxagents", "floor"))]
+    ratios = {name: [run[name] / run["jaxagents"] for run in runs] for name in peers}
+    fastest, *others = sorted(peers, key=times.__getitem__)
+    return [
+        workload,
+        f"{_short(times['jaxagents'] * 1e3)} ms",
+        f"{_short(median(ratios[fastest]))}{TIMES} {fastest}",
+        f"{_short(min(ratios[fastest]))} to {_short(max(ratios[fastest]))}",
+        ", ".join(f"{_short(median(ratios[name]))}{TIMES} {name}" for name in others),
+        "".join(f"{_short(x * 1e3)} ms" for name, x in times.items() if name.startswith("floor")),
+        f"{_first_calls[workload]:.1f} s",
+    ]
+
+
+def _short(number: float) -> str:
+    return f"{number:.3g}" if number < 100 else f"{number:.0f}"
