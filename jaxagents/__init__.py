@@ -4,6 +4,7 @@ from jaxagents import _aliases, data, envs, networks, specs, utils  # noqa: F401
 from jaxagents.compiling.decorator import function_in_tf1
 from jaxagents.data import (
     ArrayDataset,
+    HostReplay,
     ReplayBuffer,
     dataset_iterator,
     get_next,
@@ -48,6 +49,7 @@ __all__ = [
     "BatchSquash",
     "EpisodeTracker",
     "FeatureUnavailableError",
+    "HostReplay",
     "Lanes",
     "PackedHistoryFeatures",
     "PackedHistoryFeaturesView",

@@ -6,15 +6,20 @@ from jaxagents.data.iterators.reading import dataset_iterator, get_next, has_nex
 from jaxagents.data.iterators.shuffling import minibatches
 from jaxagents.data.minari.reading import from_minari, stream_minari
 from jaxagents.data.minari.writing import to_minari
-from jaxagents.replay.buffer import ReplayBuffer, ReplaySample
+from jaxagents.replay.buffer import ReplayBuffer
+from jaxagents.replay.host import HostReplay
 from jaxagents.replay.ring import ReplayState
+from jaxagents.replay.transitions import Transitions
+from jaxagents.replay.windows import ReplaySample
 
 __all__ = [
     "ArrayDataset",
     "DatasetIterator",
+    "HostReplay",
     "ReplayBuffer",
     "ReplaySample",
     "ReplayState",
+    "Transitions",
     "dataset_iterator",
     "from_minari",
     "get_next",

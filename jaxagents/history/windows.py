@@ -1,6 +1,7 @@
 """Windows of consecutive steps that never leave their run."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from jaxagents._core.arrays import as_fraction
 from jaxagents._core.draws import uniform_below
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
+from jaxagents._core.masking import spread
 from jaxagents._core.meshes import on_any_mesh
+from jaxagents._core.methods import dispatch
 from jaxagents._core.moving import take_rows
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
@@ -40,14 +43,28 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 @on_any_mesh
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
-    shape, fields = steps.reward.shape, fields_of(steps) | {"is_first": steps.is_first}
+    shape, fields = steps.shape, fields_of(steps) | {"is_first": steps.is_first}
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
     draws = uniform_below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
     offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
-    source = jnp.searchsorted(seen, draws, side="right") + offsets * shape[1]
+    source = dispatch("auto", _search, _look_up, seen, draws) + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)
     flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)
     return from_fields(take_rows(fields, shape, source, same_run(flags, before)))
+
+
+def _search(seen: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The valid rows of these ranks, given how many valid rows have been `seen` by each row."""
+    return jnp.searchsorted(seen, ranks, side="right").astype(jnp.int32)
+
+
+def _look_up(seen: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The same from a table, since on an accelerator a search is kernels for each halving."""
+    if not seen.size:
+        return ranks
+    rows = jnp.arange(len(seen), dtype=jnp.int32)
+    rank = jnp.where(seen > runs.preceding(seen), seen - 1, len(seen))
+    return jnp.zeros_like(seen).at[rank].set(rows, mode="drop")[ranks]
 
 
 def same_run(flags: Fields, row: int) -> jax.Array:
@@ -66,34 +83,39 @@ def n_step_transition(
     """Folds each window into one `(reward, discount, next_observation)`.
 
     The target of a window's first step is `reward + discount * value(next_observation)`. The
-    discount is `discount ** k` for `k` valid rows, or zero if the last one terminated. A window
-    whose first step is invalid gives zeros.
+    discount is `discount ** k` for `k` valid rows, or zero if the last one terminated, and has
+    the reward's shape. A window whose first step is invalid gives zeros.
 
     Args:
         windows: `[n, num_windows]` steps that have `next_observation`.
         discount: A scalar in [0, 1].
         before: How many earlier rows to skip, as given when they were sampled.
     """
-    rows, weight = in_lanes(windows), as_fraction(discount, "discount")
+    rows, weight = in_lanes(windows), as_discount(discount)
     if rows.next_observation is None:
         fix = "Draw one more row, call windows.with_successors(), and drop that row again."
         raise ValueError(mistake("windows", "a next_observation", None, fix))
-    if jnp.ndim(weight):
-        raise ValueError(mistake("discount", "a scalar", f"shape {weight.shape}"))
     if static_int(before, "before") >= len(rows.reward):
         raise ValueError(mistake("before", f"less than the {len(rows.reward)} rows", before))
     folded = _fold(jax.tree.map(lambda x: x[before:], rows), weight)
-    return folded if windows.reward.ndim == 2 else jax.tree.map(lambda x: x[0], folded)
+    return folded if len(windows.shape) == 2 else jax.tree.map(lambda x: x[0], folded)
+
+
+def as_discount(discount: ArrayLike) -> Any:
+    checked = as_fraction(discount, "discount")
+    if not isinstance(checked, float) and checked.ndim:
+        raise ValueError(mistake("discount", "a scalar", f"shape {checked.shape}"))
+    return checked
 
 
 @jax.jit
 @on_any_mesh
 def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
-    shape, valid = rows.reward.shape, same_run(fields_of(rows), 0)
+    shape, valid = rows.shape, same_run(fields_of(rows), 0)
     ends: Fields = {"terminated": rows.terminated, "truncated": None, "valid": valid}
     reward = discounted_returns(rows.reward, discount=discount, **ends, stop_gradient=False)[0]
     count = valid.sum(0)
     last = (count - 1) * shape[1] + jnp.arange(shape[1])
     alive, successor = take_rows((~rows.terminated, rows.next_observation), shape, last, count > 0)
     weight = jnp.asarray(discount, reward.dtype) ** count.astype(reward.dtype)
-    return reward, jnp.where(alive, weight, 0), successor
+    return reward, spread(jnp.where(alive, weight, 0), reward.shape), successor

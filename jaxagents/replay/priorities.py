@@ -8,9 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.pytrees import pytree
+from jaxagents._core.pytrees import STATIC, pytree
 
 _FANOUT = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponent:
+    """What a tree's priorities were raised to. An old pickle does not say, and so matches any."""
+
+    value: float | None = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Exponent):
+            return NotImplemented
+        return self.value is None or other.value in (None, self.value)
+
+    def __hash__(self) -> int:
+        return 0
 
 
 @pytree
@@ -23,18 +38,26 @@ class Priorities:
 
     levels: tuple[jax.Array, ...]
     largest: jax.Array
+    exponent: Exponent = dataclasses.field(default=Exponent(), metadata=STATIC)
 
     @classmethod
-    def init(cls, size: int) -> Priorities:
+    def init(cls, size: int, exponent: float) -> Priorities:
         levels: list[jax.Array] = []
         while not levels or size > 1:
             size = -(-size // _FANOUT)
             levels.append(jnp.zeros(size * _FANOUT, jnp.float32))
-        return cls(tuple(levels), jnp.float32(1))
+        return cls(tuple(levels), jnp.float32(1), Exponent(exponent))
 
     @property
     def total(self) -> jax.Array:
         return self.levels[-1].sum()
+
+    def for_new_rows(self, given: jax.Array | None) -> jax.Array:
+        """The priorities that came with them, as a vector, or else the largest so far."""
+        if given is None:
+            return self.largest
+        given = jax.lax.stop_gradient(given).astype(jnp.float32).ravel()
+        return jnp.where(is_priority(given), given, self.largest)
 
     def set(
         self, slots: jax.Array, priorities: jax.Array, keep: jax.Array, exponent: float
@@ -53,7 +76,8 @@ class Priorities:
         for level in self.levels[1:]:
             slots = slots // _FANOUT
             levels.append(level.at[slots].set(_children(levels[-1], slots).sum(1)))
-        return Priorities(tuple(levels), jnp.maximum(self.largest, priorities.max(initial=0)))
+        largest = jnp.maximum(self.largest, priorities.max(initial=0))
+        return Priorities(tuple(levels), largest, Exponent(exponent))
 
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Slots and their probabilities, which are zero if every weight is."""
@@ -68,6 +92,10 @@ class Priorities:
             child = jnp.where(hits, jnp.inf, weights).argmax(1)
             slots = slots * _FANOUT + child.astype(jnp.int32)
         return slots, self.levels[0][slots] / jnp.where(self.total > 0, self.total, 1)
+
+
+def is_priority(x: jax.Array) -> jax.Array:
+    return (x >= 0) & jnp.isfinite(x)
 
 
 def _children(level: jax.Array, parents: jax.Array) -> jax.Array:
