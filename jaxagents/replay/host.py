@@ -70,6 +70,7 @@ class HostReplay:
         self._cpu = jax.local_devices(backend="cpu")[0]
         self._data = allocate(self._shapes.data, directory)
         self._index = self._empty_index()
+        # Only ever taken by a bare `with`: Ctrl-C can strike inside a wrapper, and leave it held.
         self._lock, self._is_whole = threading.Lock(), True
         self._check_rows = jax.jit(intake.check_rows, static_argnums=3).eval_shape
 
@@ -80,22 +81,22 @@ class HostReplay:
         steps, priorities = _to_numpy((as_arrays(steps, "steps"), priorities))
         self._check_rows(self._shapes, steps, priorities, self._buffer.num_lanes)
         rows, flags = intake.split(steps)
-        with self._using():
-            repeats = self._repeats(self._index, rows)
+        with self._lock:
+            repeats = self._repeats(self._whole_index(), rows)
             with uninterrupted():
                 exponent = self._buffer.priority_exponent
                 self._write(rows, *_append(self._index, flags, repeats, priorities, exponent))
 
     def size(self) -> int:
         """As `ReplayBuffer.size`."""
-        with self._using():
-            return int(_size(self._buffer, self._index))
+        with self._lock:
+            return int(_size(self._buffer, self._whole_index()))
 
     def can_sample(self, minimum: int = 1) -> bool:
         """As `ReplayBuffer.can_sample`."""
         minimum = self._on_cpu(as_arrays(minimum, "minimum"))
-        with self._using():
-            return bool(_can_sample(self._buffer, self._index, minimum))
+        with self._lock:
+            return bool(_can_sample(self._buffer, self._whole_index(), minimum))
 
     def sample(
         self,
@@ -140,8 +141,8 @@ class HostReplay:
         priorities = self._buffer._as_priorities(priorities, "set_priorities")
         check_indices(indices)
         given = _to_numpy((indices, priorities))
-        with self._using(), uninterrupted():
-            self._index = _set_priorities(self._buffer, self._index, *given)
+        with self._lock, uninterrupted():
+            self._index = _set_priorities(self._buffer, self._whole_index(), *given)
 
     def set_extras(
         self,
@@ -156,8 +157,8 @@ class HostReplay:
         before = static_int(before, "before")
         length = edits.extras_length(stored, indices, extras, before, bool(cross_episodes))
         indices, extras = _to_numpy((indices, extras))
-        with self._using():
-            targets = np.asarray(_extras_targets(self._index, indices, before, length))
+        with self._lock:
+            targets = np.asarray(_extras_targets(self._whole_index(), indices, before, length))
             with uninterrupted(), self._writing():
                 edits.put_extras(edits.part_like(stored, extras), extras, targets)
 
@@ -182,9 +183,9 @@ class HostReplay:
     @property
     def state(self) -> ReplayState:
         """The state as `buffer` has it, with NumPy leaves: a view, good until the next write."""
-        with self._using():
+        with self._lock:
             # The index is copied, since JAX could not update it in place beside a view.
-            index = jax.tree.map(np.array, self._index)
+            index = jax.tree.map(np.array, self._whole_index())
             return dataclasses.replace(index, data=jax.tree.map(_read_only, self._data))
 
     @state.setter
@@ -209,8 +210,8 @@ class HostReplay:
 
     def _read(self, read: Read) -> Any:
         read = self._on_cpu(read)
-        with self._using():
-            sources, planned = jax.tree.map(np.asarray, _plan(self._index, read))
+        with self._lock:
+            sources, planned = jax.tree.map(np.asarray, _plan(self._whole_index(), read))
             rows = storage.take(self._data, sources)
         return read.finish(rows, planned)
 
@@ -230,13 +231,11 @@ class HostReplay:
         elsewhere = any(isinstance(x, jax.Array) and x.devices() != {self._cpu} for x in leaves)
         return jax.device_put(tree, self._cpu) if elsewhere else tree
 
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
-        with self._lock:
-            if not self._is_whole:
-                fix = "Set its state from a checkpoint, or load steps into it."
-                raise RuntimeError(f"A write to this HostReplay failed half way. {fix}")
-            yield
+    def _whole_index(self) -> ReplayState:
+        if not self._is_whole:
+            fix = "Set its state from a checkpoint, or load steps into it."
+            raise RuntimeError(f"A write to this HostReplay failed half way. {fix}")
+        return self._index
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

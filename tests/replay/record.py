@@ -25,7 +25,9 @@ def rollout(seed, length, first=False):
     is_first, under_way = np.zeros(shape, bool), np.zeros(LANES, bool)
     observation, successor = rng.normal(size=(2, *shape, 2)).astype(np.float32)
     for t in range(length):
-        is_first[t] = valid[t] & (~under_way ^ (first & (rng.random(LANES) < 0.05 + 0.3 * ~under_way)))
+        is_first[t] = valid[t] & (
+            ~under_way ^ (first & (rng.random(LANES) < 0.05 + 0.3 * ~under_way))
+        )
         under_way = np.where(valid[t], ~(terminated[t] | truncated[t]), under_way)
         follows = rng.random(LANES) < np.where(is_first[t], 0.3, 0.85)
         observation[t, follows] = successor[t - 1, follows]
@@ -44,6 +46,13 @@ def rollout(seed, length, first=False):
         extras={"latent": -number, "fixed": 2 * number},
     )
     return jax.device_get(steps), is_first
+
+
+def counting(count, **flags):
+    """One lane whose observation counts from 1, as does its reward."""
+    x = np.arange(1, count + 1, dtype=np.float32)
+    flags = {"terminated": np.zeros(count, bool)} | flags
+    return ja.Steps(x, None, x, next_observation=x + 1, **flags)
 
 
 def part(steps, start, stop):
