@@ -43,10 +43,12 @@ class ReadGoals:
         starts = index.starts_of(state, self.indices)
         _, bits = index.around(state, starts, 0, min(self.horizon, state.rows))
         reach = index.in_run(bits, 0).sum(0, jnp.uint32)
-        skipped = uniform_below(self.key, reach, len(reach))
+        # The key that drew the starts would otherwise tie each distance to its start.
+        key = jax.random.fold_in(self.key, 0x60A1)
+        skipped = uniform_below(key, reach, len(reach))
         if self.discount is not None:
             discount = jax.lax.stop_gradient(jnp.asarray(self.discount, jnp.float32))
-            skipped = jnp.where(discount < 1, _geometric(self.key, discount, reach), skipped)
+            skipped = jnp.where(discount < 1, _geometric(key, discount, reach), skipped)
         slots = index.slots_of(state, Rows(starts.lane, starts.age - skipped))
         source = state.source("next_observation", index.only(state, reach > 0, slots))
         distance = jnp.where(reach > 0, skipped + 1, 0).astype(jnp.int32)

@@ -109,7 +109,8 @@ class SharedState(ReplayState):
         targets["observation"] = self._slots(place, kept & ~reuses)
         targets["next_observation"] = self._slots(place + 1, valid & (ends - 1 >= used - rows))
 
-        lost, is_lost = self._overwritten(used, min(2 * len(valid), rows))
+        place = put_rows(self.place, slots, place % rows)
+        lost, is_lost = self._overwritten(place, counts[-1:], used, min(2 * len(valid), rows))
         tree = self.priorities
         if tree is not None and exponent is not None:
             new = jnp.broadcast_to(tree.for_new_rows(priorities), kept.size).reshape(kept.shape)
@@ -127,19 +128,25 @@ class SharedState(ReplayState):
             head=(self.head + counts[-1]) % rows,
             written=self.written + counts[-1].astype(jnp.uint32),
             priorities=tree,
-            place=put_rows(self.place, slots, place % rows),
+            place=place,
             place_head=(self.place_head + used[0]) % rows,
             held=held + kept.sum(0, jnp.int32),
         )
         return state, targets
 
-    def _overwritten(self, used: jax.Array, most: int) -> tuple[jax.Array, jax.Array]:
-        """The slots of the `most` oldest steps, and which lose their place to `used` new ones."""
+    def _overwritten(
+        self, place: jax.Array, added: jax.Array, used: jax.Array, most: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The slots of the `most` oldest steps, and which `added` steps in `used` places evict.
+
+        It reads `place` as it is after the add, since XLA would copy the old array to read that.
+        """
         order = jnp.arange(most, dtype=jnp.int32)[:, None]
         exists = order < self.held[None]
         slots = self._slots((self.head - self.held)[None] + order, exists)
-        place = self.place.ravel().at[slots].get(mode="clip")
-        return slots, exists & ((place - self.place_head[None]) % self.rows < used)
+        lost_slot = order < self.held[None] + added - self.rows
+        ahead = (place.ravel().at[slots].get(mode="clip") - self.place_head[None]) % self.rows
+        return slots, exists & (lost_slot | (ahead < used))
 
     def _slots(self, row: jax.Array, wanted: jax.Array) -> jax.Array:
         """The slots of `[T, lanes]` rows, and one past the end where they are not `wanted`."""
