@@ -1,9 +1,6 @@
-"""Adding one row of 64 lanes and sampling 256 windows of 16, beside flashbax; and frame memory."""
+"""Adding one row of 64 lanes and sampling 256 windows of 16, beside flashbax."""
 
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import flashbax
@@ -66,25 +63,6 @@ def theirs(capacity: int) -> Callable[[], Any]:
     return looped(buffer.add, lambda *args: buffer.sample(*args).experience, state, row)
 
 
-def frames_peak() -> float:
-    """The peak gigabytes of a process that holds a million frames and samples stacks of four."""
-    frames = jnp.ones((625, 16, 84, 84), jnp.uint8)
-    steps = ja.Steps(
-        frames, jnp.zeros((625, 16), int), jnp.ones((625, 16)), jnp.zeros((625, 16), bool)
-    )
-    buffer = ja.ReplayBuffer(10**6, 16)
-    state, add = buffer.init(steps), jax.jit(buffer.add, donate_argnums=0)
-    for key in jax.random.split(jax.random.key(0), 110):
-        state = add(state, steps)
-        windows = buffer.sample(
-            state, key, num_windows=32, length=2, before=3
-        ).steps.with_successors()
-        assert windows.next_observation[:4][windows.valid[:4]].all()
-    assert buffer.can_sample(state, 10**6)
-    # Not `ru_maxrss`, which a child inherits from its parent.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-
-
 def main() -> None:
     contenders, first_calls = {}, {}
     for capacity in (10**5, 10**6):
@@ -104,5 +82,3 @@ def main() -> None:
             first_call,
         )
     print(f"replay, 10x the capacity: {growth:.2f}x the time")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(f"replay, a million 84x84 frames: {pool.submit(frames_peak).result():.2f} GB at peak")

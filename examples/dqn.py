@@ -33,19 +33,18 @@ def policy(agent, timestep, key):
     return agent, jax.random.categorical(key, jnp.log(chances)), None
 
 
-def loss(params, target_params, sample):
-    windows = sample.steps
-    # A window stops where its episode does: a time limit bootstraps, and a fall does not.
-    reward, discount, successor = ja.n_step_transition(windows, DISCOUNT)
+def loss(params, target_params, batch):
+    successor = batch.next_observation
     future = pick(q_values(target_params, successor), q_values(params, successor).argmax(-1))
-    now = pick(q_values(params, windows.observation[0]), windows.action[0])
-    errors = REWARD_SCALE * reward + discount * future - now
-    return ja.masked_mean(sample.importance_weights(0.5) * errors**2, windows.valid[0]), errors
+    now = pick(q_values(params, batch.observation), batch.action)
+    # The batch's discount is zero after a fall, but not at a time limit.
+    errors = REWARD_SCALE * batch.reward + batch.discount * future - now
+    return ja.masked_mean(batch.importance_weights(0.5) * errors**2, batch.valid), errors
 
 
 def main(seed=0, rounds=40):
     env, _ = gymnax.make("CartPole-v1")
-    collector = ja.envs.GymnaxCollector(env, LANES)
+    collector = ja.envs.make_collector(env, LANES)
     buffer = ja.ReplayBuffer(400_000, LANES, priority_exponent=0.6)
     optimizer = optax.adam(optax.linear_schedule(1e-3, 0, rounds * STEPS_PER_ROUND))
 
@@ -53,9 +52,9 @@ def main(seed=0, rounds=40):
         params, target_params, optimizer_state, state, replay, tracker = run
         state, _, steps = collector.collect(state, policy, (params, epsilon), 1)
         replay = buffer.add(replay, steps)
-        sample = buffer.sample(replay, key, num_windows=BATCH, length=N_STEP)
-        grads, errors = jax.grad(loss, has_aux=True)(params, target_params, sample)
-        replay = buffer.set_priorities(replay, sample.indices, abs(errors) + 1e-3)
+        batch = buffer.sample_transitions(replay, key, BATCH, discount=DISCOUNT, n=N_STEP)
+        grads, errors = jax.grad(loss, has_aux=True)(params, target_params, batch)
+        replay = buffer.set_priorities(replay, batch.indices, abs(errors) + 1e-3)
         changes, optimizer_state = optimizer.update(grads, optimizer_state)
         params = optax.apply_updates(params, changes)
         target_params = optax.incremental_update(params, target_params, 0.01)
@@ -69,16 +68,14 @@ def main(seed=0, rounds=40):
     params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + rounds)
     params = network.init(params_key, ja.specs.zero_spec_nest(collector.observation_spec))
     state, tracker = collector.init(env_key), ja.EpisodeTracker.init(LANES)
-    replay = buffer.init(collector.collect(state, policy, (params, 1.0), 1)[2])
+    replay = buffer.init(collector.steps_spec(state, policy, (params, 1.0)))
     run = (params, jax.tree.map(jnp.copy, params), optimizer.init(params), state, replay, tracker)
     for i in (bar := trange(rounds)):
         run, episodes = train(run, max(0.1, 1 - 5 * i / rounds), keys[i])
         bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
 
-    judge = ja.envs.GymnaxCollector(env, 100)
-    _, _, steps = judge.collect(judge.init(judge_key), policy, (run[0], 0.0), 500)
-    _, episodes = ja.EpisodeTracker.init(100).update(steps)
-    score = episodes.returns[episodes.valid.argmax(0), jnp.arange(100)].mean()
+    judge = ja.envs.make_collector(env, 100)
+    score = judge.evaluate(judge_key, policy, (run[0], 0.0), max_steps=500).returns.mean()
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

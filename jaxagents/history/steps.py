@@ -275,6 +275,7 @@ def checked_steps(steps: Any) -> Steps:
     """Checks `Steps` on their way in, since unflattening validates nothing."""
     if not isinstance(steps, Steps):
         fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
+        fix = getattr(steps, "_steps_from", fix)  # A replay state says how to get its steps.
         raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
     return from_fields(_fields_over_time(steps))
 
