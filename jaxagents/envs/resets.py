@@ -88,7 +88,10 @@ def _in_groups(
     """Resets `width` lanes at a time, in place; or all at once, if more than `most` ended."""
 
     def all_at_once(carry: Any) -> Any:
-        return jnp.zeros_like(carry[0]), eagerly(reset, axes, carry[0], inputs, carry[1])
+        # Unless the keys depend on the carry, XLA lifts the resets out, to run at every step.
+        keys = where(carry[0], inputs[0], jnp.zeros_like(inputs[0]))
+        fresh = eagerly(reset, axes, carry[0], [keys, *inputs[1:]], carry[1])
+        return jnp.zeros_like(carry[0]), fresh
 
     def one_lane(place: jax.Array) -> PyTree:
         lane = jnp.unravel_index(place, ended.shape)

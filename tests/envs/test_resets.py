@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import chex
 import jax
@@ -69,6 +70,27 @@ def test_only_the_lanes_that_end_are_reset():
     steps = collector.collect(collector.init(KEY, 1.0), policy, 0, 4)[2]
     jax.effects_barrier()
     assert len(calls) - LANES == steps.terminated.sum() > 0
+
+
+@pytest.mark.optimized
+def test_the_compiler_leaves_resets_inside_their_loops(platform):
+    # A callback, as above, would itself keep them from being moved.
+    def costly(key, scale):
+        state, x = reset(key, scale)
+        return state, jnp.cos(x)
+
+    collector = ja.envs.Collector(costly, step, LANES, action_spec=SPEC, resets="lazy")
+    run = jax.jit(lambda state: collector.collect(state, policy, 0, ROWS))
+    program = run.lower(collector.init(KEY, 1.0)).compile().as_text()
+    bodies = dict(re.findall(r"(?ms)^(?:ENTRY )?%(\S+) \(.*?\{$(.*?)^\}", program))
+
+    def depths(name, loops):
+        """How many loops enclose each cosine."""
+        yield from [loops] * bodies[name].count(" cosine(")
+        for how, inner in re.findall(r"(body|calls|to_apply)=%([\w.-]+)", bodies[name]):
+            yield from depths(inner, loops + (how == "body"))
+
+    assert min(depths(re.search(r"ENTRY %(\S+)", program)[1], 0)) == 2
 
 
 @pytest.mark.optimized
