@@ -57,7 +57,7 @@ def ours(capacity: int) -> Callable[[], Any]:
 def theirs() -> Callable[[], Any]:
     fields = {"obs": {"shape": (*FRAME, STACK), "dtype": np.uint8}, "act": {"dtype": np.int32}}
     buffer = cpprb.PrioritizedReplayBuffer(
-        CAPACITY, fields | {"rew": {}, "done": {}}, 0.6, next_of="obs", stack_compress="obs"
+        CAPACITY, fields | {"rew": {}, "done": {}}, alpha=0.6, next_of="obs", stack_compress="obs"
     )
     steps = jax.tree.map(np.asarray, episode())
     frames = [np.zeros((STACK - 1, *FRAME), np.uint8), steps.observation[:1]]

@@ -30,8 +30,8 @@ class Layout:
         # By key or place, so that any kind of mapping or sequence will do.
         self._getters = [list(map(_getter, path)) for path, _ in pairs]
 
-    def empty(self, rows: int) -> Leaves:
-        return [np.empty((rows, *s), d) for s, d in zip(self.shapes, self.dtypes, strict=True)]
+    def empty(self, *rows: int) -> Leaves:
+        return [np.empty(rows + s, d) for s, d in zip(self.shapes, self.dtypes, strict=True)]
 
     def nest(self, leaves: Iterable[Any]) -> PyTree:
         return self._structure.unflatten(leaves)

@@ -19,7 +19,7 @@ from jaxagents.envs import evaluation
 from jaxagents.envs.evaluation import Evaluation
 from jaxagents.envs.host_actor import Actor
 from jaxagents.envs.host_env import HostEnv
-from jaxagents.envs.host_rollout import Rollout
+from jaxagents.envs.host_rollout import Rollout, fields
 from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, from_fields
@@ -34,6 +34,7 @@ _STALE = (
 _USERS: "weakref.WeakValueDictionary[int, HostCollector]" = weakref.WeakValueDictionary()
 # For small arrays, this is several times as quick as `jax.device_put`.
 _to_device = jax.jit(lambda tree: tree)
+_to_steps = jax.jit(lambda *arrays: Steps._unchecked(fields(*arrays)))
 
 
 @pytree
@@ -98,7 +99,7 @@ class HostCollector:
         """As `Collector.collect`."""
         actor = self._actor(state, policy, policy_state)
         state, rollout = self._run(state, actor, static_int(num_steps, "num_steps", 1))
-        return state, actor.policy_state, _to_device(Steps._unchecked(rollout))
+        return state, actor.policy_state, _to_steps(*rollout)
 
     def evaluate(
         self,
@@ -117,7 +118,8 @@ class HostCollector:
         result = evaluation.no_episodes(state.timestep, episodes)
         while evaluation.playing(result, max_steps).any():
             state, rollout = self._run(state, actor, 1)
-            result = evaluation.with_step(result, jax.tree.map(lambda x: x[0], rollout), max_steps)
+            row = jax.tree.map(lambda x: x[0], fields(*rollout))
+            result = evaluation.with_step(result, row, max_steps)
         evaluation.warn_if_cut(result, max_steps)
         return _to_device(result)
 
@@ -126,10 +128,10 @@ class HostCollector:
 
         def row(now: TimeStep, policy_state: PyTree, key: jax.Array) -> Steps:
             _, action, extras = act(policy, policy_state, now, key, self.action_spec)
-            fields: Fields = dict.fromkeys(FLAGS, now.valid)
-            fields |= dict.fromkeys(("observation", "next_observation"), now.observation)
-            fields |= dict(action=action, reward=now.previous_reward, extras=extras, info=now.info)
-            return from_fields(jax.tree.map(lambda x: x[None], fields))
+            own: Fields = dict.fromkeys(FLAGS, now.valid)
+            own |= dict.fromkeys(("observation", "next_observation"), now.observation)
+            own |= dict(action=action, reward=now.previous_reward, extras=extras, info=now.info)
+            return from_fields(jax.tree.map(lambda x: x[None], own))
 
         check_policy(policy)
         return jax.eval_shape(row, state.timestep, policy_state, state.key)
@@ -142,13 +144,17 @@ class HostCollector:
         return Actor(policy, policy_state, self.action_spec, state.key)
 
     def _run(self, state: HostState, actor: Actor, num_steps: int) -> tuple[HostState, Any]:
-        rollout = Rollout(self._env, self._info_fn, state.timestep, num_steps)
-        for count in range(state._count, state._count + num_steps):
-            action, extras = actor(count, rollout.timestep)
+        now = state.timestep
+        before = (now.previous_action, now.previous_reward, now.info)
+        chosen = actor(state._count, (now.observation, now.is_first, now.valid, *before))
+        rollout = Rollout(self._env, self._info_fn, now, num_steps)  # Made while the policy runs.
+        for row in range(num_steps):
+            if row:
+                chosen = actor(state._count + row, rollout.timestep)
             self._stamp += 1  # Only now, so that a policy's error leaves the state good.
-            rollout.step(action, extras)
-        timestep, fields = rollout.finish()
-        return self._state(timestep, state.key, state._count + num_steps), fields
+            rollout.step(*chosen)
+        timestep, arrays = rollout.finish()
+        return self._state(timestep, state.key, state._count + num_steps), arrays
 
     def _state(self, timestep: TimeStep, key: jax.Array, count: int) -> HostState:
         self._observation = timestep.observation

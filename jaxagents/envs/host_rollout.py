@@ -23,19 +23,19 @@ class Rollout:
         self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None, start: TimeStep, rows: int
     ) -> None:
         self._env, self._info_fn, self._row = env, info_fn, 0
-        self._observation = env.observations.empty(rows + 1)
-        self._successor, self._action = env.observations.empty(rows), env.actions.empty(rows)
+        # Each array costs time to make and to move, so those that are alike are kept as one.
+        self._observations = env.observations.empty(2, rows + 1)  # And their successors.
+        self._action = env.actions.empty(rows)
         self._reward = np.empty((rows, *start.previous_reward.shape), start.previous_reward.dtype)
-        self._terminated, self._truncated = np.empty((2, rows, env.num_envs), bool)
-        self._is_first, self._valid = np.ones((2, rows + 1, env.num_envs), bool)
-        self._is_first[0], self._valid[0] = start.is_first, start.valid
-        for column, leaf in zip(self._observation, jax.tree.leaves(start.observation), strict=True):
-            column[0] = leaf
+        self._flags = np.empty((4, rows + 1, env.num_envs), bool)
+        self._terminated, self._truncated, self._is_first, self._valid = self._flags
+        self._is_first[0], self._valid[...] = start.is_first, True
+        self._valid[0] = start.valid
+        for pair, leaf in zip(self._observations, jax.tree.leaves(start.observation), strict=True):
+            pair[0, 0] = leaf
         self._extras: list[PyTree] = []
         self._infos: list[PyTree] = []
-        # The arguments of `next_timestep`, whose masking costs nothing unless a policy needs it.
-        self.timestep: tuple[Any, ...] = (start.observation, start.is_first, start.valid)
-        self.timestep += (start.previous_action, start.previous_reward, start.info)
+        self._first_info = start.info
 
     def step(self, action: PyTree, extras: PyTree) -> None:
         """Steps the environment, and fills the next row."""
@@ -48,10 +48,8 @@ class Rollout:
         if not t and np.shape(reward) != self._reward.shape[1:]:
             check_shape(reward, "the environment's reward", self._reward.shape[1:], "its lanes")
         self._reward[t], self._terminated[t], self._truncated[t] = reward, terminated, truncated
-        for column, leaf in zip(self._observation, observation, strict=True):
-            column[t + 1] = leaf
-        for column, leaf in zip(self._successor, successor, strict=True):
-            column[t] = leaf
+        for pair, seen, later in zip(self._observations, observation, successor, strict=True):
+            pair[0, t + 1], pair[1, t] = seen, later
 
         valid, ended = self._valid[t], self._terminated[t] | self._truncated[t]
         if env.has_filler:
@@ -61,40 +59,34 @@ class Rollout:
         info = self._kept(infos, valid) if self._info_fn else None
         self._extras.append(extras)
         self._infos.append(info)
-        seen = env.observations.nest([x[t + 1] for x in self._observation])
+        seen = env.observations.nest([pair[0, t + 1] for pair in self._observations])
+        # The arguments of `next_timestep`, whose masking costs nothing unless a policy needs it.
         before = (env.actions.nest(taken), self._reward[t], info)
         self.timestep = (seen, self._is_first[t + 1], self._valid[t + 1], *before)
         self._row += 1
 
-    def finish(self) -> tuple[TimeStep, Fields]:
-        """Where the lanes now stand, and the fields of the steps."""
+    def finish(self) -> tuple[TimeStep, tuple[Any, ...]]:
+        """Where the lanes now stand, and the arguments of `fields`."""
         env, valid = self._env, self._valid[:-1]
-        outcome = dict(reward=self._reward, terminated=self._terminated, truncated=self._truncated)
         if env.has_filler and not valid.all():
-            for column in (*outcome.values(), *self._successor):
-                column[~valid] = 0
-        fields = outcome | dict(
-            observation=env.observations.nest([x[:-1] for x in self._observation]),
-            next_observation=env.observations.nest(self._successor),
-            action=env.actions.nest(self._action),
-            valid=valid,
-            is_first=self._is_first[:-1],
-            extras=_stacked(self._extras),
-            info=_stacked(self._infos),
-        )
+            successors = [pair[1] for pair in self._observations]
+            for column in (self._reward, self._terminated, self._truncated, *successors):
+                column[: len(valid)][~valid] = 0
+        nests = (env.observations.nest(self._observations), env.actions.nest(self._action))
+        arrays = (*nests, self._reward, self._flags, _stacked(self._extras), _stacked(self._infos))
         # Copies, so that the state neither shares the rollout's memory nor keeps it alive.
         timestep = TimeStep(*jax.tree.map(np.ndarray.copy, self.timestep))
         if timestep.is_first.any():
             before = (timestep.previous_action, timestep.previous_reward, timestep.info)
             for leaf in jax.tree.leaves(before):
                 leaf[timestep.is_first] = 0
-        return timestep, fields
+        return timestep, arrays
 
     def _kept(self, infos: Infos, valid: np.ndarray) -> PyTree:
         """What `info_fn` keeps of each lane, in the shapes and dtypes that it first gave."""
         assert self._info_fn is not None  # For mypy.
         like = "its result on a reset's info"
-        kept = jax.tree.map(np.zeros_like, self.timestep[-1])
+        kept = jax.tree.map(np.zeros_like, self._first_info)
         columns = list(named_leaves(kept, "info_fn(info)"))
         for lane in np.flatnonzero(valid).tolist():
             own = self._info_fn(infos(lane))
@@ -106,6 +98,21 @@ class Rollout:
                 check_shape(leaf, path, column.shape[1:], like)
                 column[lane] = cast(leaf, column.dtype, path, f"Make {like} a float too.")
         return kept
+
+
+def fields(
+    observations: PyTree, action: PyTree, reward: Any, flags: Any, extras: PyTree, info: PyTree
+) -> Fields:
+    """The fields of a rollout's steps, from NumPy or JAX arrays alike."""
+    names = ("terminated", "truncated", "is_first", "valid")
+    return dict(zip(names, flags[:, :-1], strict=True)) | dict(
+        observation=jax.tree.map(lambda pair: pair[0, :-1], observations),
+        next_observation=jax.tree.map(lambda pair: pair[1, :-1], observations),
+        action=action,
+        reward=reward,
+        extras=extras,
+        info=info,
+    )
 
 
 def _stacked(rows: list[PyTree]) -> PyTree:

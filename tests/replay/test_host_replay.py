@@ -50,8 +50,8 @@ def test_no_batch_is_torn_while_another_thread_adds(tmp_path):
                 b = jax.device_get(replay.sample_transitions(KEY, 16, discount=0.5))
                 replay.set_priorities(b.indices, np.ones(16))
                 assert b.valid.all() and (b.reward == b.action).all()
-                assert (b.observation.T == b.action).all()
-                assert (b.next_observation.T == b.action + 1).all()
+                assert (b.action == b.observation.T).all()
+                assert (b.action + 1 == b.next_observation.T).all()
                 newest.add(b.action.max())
         finally:
             stop.set()
