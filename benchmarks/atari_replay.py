@@ -1,5 +1,6 @@
 """Prioritised transitions with stacks of frames, beside cpprb; and the memory of a million."""
 
+import itertools
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +15,7 @@ import jaxagents as ja
 from benchmarks.timing import race, report, seconds
 
 CAPACITY, BATCH, STACK, FRAME, EPISODE = 100_000, 32, 4, (84, 84), 1000
-KEY = jax.random.PRNGKey(0)
+KEY = jax.random.key(0)
 
 
 def episode() -> ja.Steps:
@@ -48,10 +49,8 @@ def filled(capacity: int, on_host: bool) -> Iterator[Any]:
 def ours(capacity: int) -> Callable[[], Any]:
     *_, (_, replay) = filled(capacity, on_host=True)
     # Fresh keys, as in training: the same rows again and again would stay in the cache.
-    keys, rng = np.asarray(jax.random.split(KEY, 4096)), np.random.default_rng(0)
-    return lambda: replay.sample_transitions(
-        keys[rng.integers(len(keys))], BATCH, discount=0.99, stack=STACK
-    )
+    keys = itertools.cycle(list(jax.random.split(KEY, 4096)))
+    return lambda: replay.sample_transitions(next(keys), BATCH, discount=0.99, stack=STACK)
 
 
 def theirs() -> Callable[[], Any]:

@@ -38,7 +38,7 @@ class Read(Protocol):
         """The slots to read of each field, and all else that the index has to say."""
 
     def finish(self, rows: Fields, planned: Any, /) -> Any:
-        """The result, from JAX or NumPy arrays alike."""
+        """The result, from those rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,7 +246,7 @@ class ReplayBuffer:
 
     def _read(self, state: ReplayState, read: Read) -> Any:
         self._check(state)
-        return _read(state, read)
+        return run_read(state, read)
 
     def _as_priorities(self, priorities: ArrayLike, subject: str) -> Any:
         if self.priority_exponent is None:
@@ -312,7 +312,7 @@ def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
 
 
 @jax.jit
-def _read(state: ReplayState, read: Read) -> Any:
+def run_read(state: ReplayState, read: Read) -> Any:
     sources, planned = read.plan(state)
     return read.finish(storage.take(state.data, sources), planned)
 

@@ -1,6 +1,7 @@
 """`HostReplay`: a buffer's rows in NumPy, updated in place.
 
-The index is compiled code on the CPU, the same that `ReplayBuffer` runs. Only the rows are NumPy's.
+It runs `ReplayBuffer`'s compiled code on the CPU. NumPy writes the rows, and XLA reads them where
+they lie.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields
 from jaxagents.replay import edits, intake, shared, storage
-from jaxagents.replay.buffer import Read, ReplayBuffer
+from jaxagents.replay.buffer import Read, ReplayBuffer, run_read
 from jaxagents.replay.goals import ReadGoals
 from jaxagents.replay.host_memory import allocate, uninterrupted
 from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
@@ -67,7 +68,8 @@ class HostReplay:
             raise TypeError(mistake("buffer", "a ReplayBuffer", type(buffer).__name__, fix))
         require_concrete(example, "HostReplay", _TRACEABLE)
         self._buffer, self._shapes = buffer, jax.eval_shape(buffer.init, example)
-        self._cpu = jax.local_devices(backend="cpu")[0]
+        # Beside an accelerator the index is pinned to the CPU. Otherwise nothing need move.
+        self._cpu = None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
         self._data = allocate(self._shapes.data, directory)
         self._index = self._empty_index()
         # Only ever taken by a bare `with`: Ctrl-C can strike inside a wrapper, and leave it held.
@@ -109,7 +111,7 @@ class HostReplay:
     ) -> ReplaySample:
         """As `ReplayBuffer.sample`."""
         read = ReadWindows.checked(key, num_windows, length, before, cross_episodes)
-        return _to_device(self._read(read))
+        return self._to_device(self._read(read))
 
     def sample_transitions(
         self,
@@ -123,7 +125,7 @@ class HostReplay:
     ) -> Transitions:
         """As `ReplayBuffer.sample_transitions`."""
         read = ReadTransitions.checked(key, batch_size, discount, n, stack, pad)
-        return _to_device(self._read(read))
+        return self._to_device(self._read(read))
 
     def sample_future(
         self,
@@ -134,7 +136,7 @@ class HostReplay:
         discount: ArrayLike | None = None,
     ) -> tuple[PyTree, jax.Array]:
         """As `ReplayBuffer.sample_future`."""
-        return _to_device(self._read(ReadGoals.checked(key, indices, horizon, discount)))
+        return self._to_device(self._read(ReadGoals.checked(key, indices, horizon, discount)))
 
     def set_priorities(self, indices: Indices | ShiftedIndices, priorities: ArrayLike) -> None:
         """As `ReplayBuffer.set_priorities`."""
@@ -164,7 +166,7 @@ class HostReplay:
 
     def to_steps(self) -> Steps:
         """As `ReplayBuffer.to_steps`, with NumPy leaves."""
-        return self._read(ReadAll())
+        return _to_numpy(self._read(ReadAll()))
 
     def load(self, steps: Steps) -> None:
         """As `ReplayBuffer.load`. These steps replace what it held, unless they are refused."""
@@ -211,9 +213,11 @@ class HostReplay:
     def _read(self, read: Read) -> Any:
         read = self._on_cpu(read)
         with self._lock:
-            sources, planned = jax.tree.map(np.asarray, _plan(self._whole_index(), read))
-            rows = storage.take(self._data, sources)
-        return read.finish(rows, planned)
+            state = dataclasses.replace(self._whole_index(), data=self._data)
+            return jax.block_until_ready(run_read(state, read))  # Before any write may begin.
+
+    def _to_device(self, batch: PyTree) -> PyTree:
+        return jax.device_put(_to_numpy(batch)) if self._cpu else batch
 
     def _repeats(self, index: ReplayState, rows: Fields) -> np.ndarray | None:
         if not isinstance(index, SharedState):
@@ -227,9 +231,7 @@ class HostReplay:
 
     def _on_cpu(self, tree: PyTree) -> PyTree:
         require_concrete(tree, "HostReplay", _TRACEABLE)
-        leaves = jax.tree.leaves(tree)
-        elsewhere = any(isinstance(x, jax.Array) and x.devices() != {self._cpu} for x in leaves)
-        return jax.device_put(tree, self._cpu) if elsewhere else tree
+        return jax.device_put(tree, self._cpu) if self._cpu else tree
 
     def _whole_index(self) -> ReplayState:
         if not self._is_whole:
@@ -250,16 +252,6 @@ def _to_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
 
-def _to_device(batch: PyTree) -> PyTree:
-    """For small arrays a jitted identity is quicker than `device_put`, but it copies large ones."""
-    leaves, structure = jax.tree.flatten(batch)
-    small = iter(_copy([x for x in leaves if x.nbytes < storage.LARGE]))
-    large = iter(jax.device_put([x for x in leaves if x.nbytes >= storage.LARGE]))
-    return jax.tree.unflatten(
-        structure, [next(small if x.nbytes < storage.LARGE else large) for x in leaves]
-    )
-
-
 def _read_only(x: np.ndarray) -> np.ndarray:
     view = x.view()
     view.flags.writeable = False
@@ -269,11 +261,6 @@ def _read_only(x: np.ndarray) -> np.ndarray:
 @partial(jax.jit, static_argnums=4, donate_argnums=0)
 def _append(index: ReplayState, flags: Fields, repeats: Any, priorities: Any, exponent: Any) -> Any:
     return index.append(flags, repeats, priorities, exponent)
-
-
-@jax.jit
-def _plan(index: ReplayState, read: Read) -> Any:
-    return read.plan(index)
 
 
 _copy = jax.jit(lambda tree: tree)

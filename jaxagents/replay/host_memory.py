@@ -18,12 +18,13 @@ import numpy as np
 from jaxagents._core.types import PyTree
 
 _SIGNALS = [getattr(signal, name, signal.SIGINT) for name in ("SIGINT", "SIGTERM", "SIGALRM")]
+_ALIGNMENT = 64  # On a CPU, XLA reads an array that is aligned like this without copying it.
 
 
 def allocate(shapes: PyTree, directory: str | os.PathLike[str] | None) -> PyTree:
     """NumPy zeros like `shapes`: in memory, or mapped to nameless files under `directory`."""
     if directory is None:
-        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        return jax.tree.map(_aligned, shapes)
     total = sum(map(_bytes, jax.tree.leaves(shapes)))
     try:
         Path(directory).mkdir(parents=True, exist_ok=True)
@@ -38,6 +39,11 @@ def allocate(shapes: PyTree, directory: str | os.PathLike[str] | None) -> PyTree
 
 def _bytes(x: Any) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
+
+
+def _aligned(x: Any) -> np.ndarray:
+    memory = np.zeros(_bytes(x) + _ALIGNMENT, np.uint8)
+    return np.ndarray(x.shape, x.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _mapped(x: Any, directory: str | os.PathLike[str]) -> np.ndarray:

@@ -12,8 +12,6 @@ import numpy as np
 from jaxagents.history.fields import Fields
 
 Slots = dict[str, Any]
-_ALIGNMENT = 64  # On a CPU, JAX takes over an array that is aligned like this without a copy.
-LARGE = 2**16  # The bytes from which that is worth the trouble.
 
 
 def take(data: Fields, sources: Slots) -> Fields:
@@ -57,15 +55,7 @@ def put_rows(x: Any, slots: Any, new: Any) -> Any:
 
 def _take(x: Any, slots: Any) -> Any:
     rows = _flat(x)
-    if not isinstance(slots, np.ndarray):
-        return get(rows, slots)
-    size = slots.size * rows[0].nbytes
-    if size < LARGE:
-        return rows.take(slots, 0)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    out = memory[start : start + size].view(x.dtype).reshape(slots.shape + x.shape[2:])
-    return rows.take(slots, 0, out, "clip")  # The default mode would fill a buffer first.
+    return rows.take(slots, 0) if isinstance(slots, np.ndarray) else get(rows, slots)
 
 
 def _flat(x: Any) -> Any:

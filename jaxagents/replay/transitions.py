@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import namespace, sum_dtype
+from jaxagents._core.arrays import sum_dtype
 from jaxagents._core.checks import check_like
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
@@ -109,8 +109,7 @@ class ReadTransitions:
         successor, dtype = rows["next_observation"], sum_dtype(rows["reward"])
         if "earlier" in rows:
             check_like(successor, "next_observation", rows["earlier"], "observation", 2)
-            join = namespace(valid).concatenate
-            successor = jax.tree.map(lambda *x: join(x, 1), rows["earlier"], successor)
+            successor = jax.tree.map(lambda *x: jnp.concatenate(x, 1), rows["earlier"], successor)
         rewards = rows["reward"].astype(dtype)
         reward = (spread(powers.astype(dtype), rewards.shape) * rewards).sum(0)
         discount = spread(discount.astype(dtype), reward.shape)

@@ -127,4 +127,4 @@ def _sources(state: ReplayState, wanted: jax.Array, slots: jax.Array) -> Slots:
 
 
 def _steps(fields: Fields) -> Steps:
-    return Steps._unchecked(dict.fromkeys(FIELDS) | fields)  # Checking would move NumPy arrays.
+    return Steps._unchecked(dict.fromkeys(FIELDS) | fields)

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import chex
 import jax
@@ -159,6 +160,35 @@ def test_a_state_moves_between_host_and_device(tmp_path):
     drawn = jax.tree.map(np.array, batch)
     replay.add(frames(18, 3))
     chex.assert_trees_all_equal((state, batch), (kept, drawn))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_draw_copies_only_the_rows_that_it_reads(on_disk, tmp_path):
+    def peak_megabytes():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+
+    buffer, steps = ja.ReplayBuffer(10_000, 1, share_observations=True), frames(0, 3, 10_000)
+    replay = ja.HostReplay(buffer, steps, directory=tmp_path if on_disk else None)  # 400 MB
+    replay.add(steps)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = peak_megabytes()
+    for _ in range(2):  # A jitted function's first call takes another path.
+        assert replay.sample_transitions(KEY, 4, discount=0.5).valid.all()
+    assert peak_megabytes() - before < 250
+
+
+def test_beside_an_accelerator_only_batches_leave_the_cpu(monkeypatch):
+    due = filled().sample_transitions(KEY, 16, discount=0.5)
+    assert not due.observation.committed
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_device(accelerator := jax.devices()[1]):
+        replay = filled()
+        batch = replay.sample_transitions(jax.device_put(KEY, accelerator), 16, discount=0.5)
+        replay.set_priorities(batch.indices, batch.reward)
+    assert {x.device for x in jax.tree.leaves(batch)} == {accelerator}
+    assert {x.device for x in jax.tree.leaves(replay._index)} == {jax.devices()[0]}
+    chex.assert_trees_all_equal(*jax.device_get((batch, due)))
 
 
 def test_misuse_is_named_and_changes_nothing():
