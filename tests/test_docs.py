@@ -1,4 +1,4 @@
-"""The Python in the README and in docs/ runs, top to bottom for each page."""
+"""The Python in the README and in docs/ runs, top to bottom, and prints what they show."""
 
 import re
 from pathlib import Path
@@ -9,34 +9,46 @@ from tests.oracles import import_nnx
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
+    path: re.findall(r"(?s)```python\n(.*?)```(?:\n\n```output\n(.*?)```)?", path.read_text())
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
+def code_of(page):
+    return "\n".join(block for block, _ in PAGES[page])
+
+
 def marked(page):
     """A page that imports an environment suite runs only where the suites are installed."""
-    needs_suites = re.search("import (navix|ale_py)|from mujoco_playground", "".join(PAGES[page]))
+    needs_suites = re.search("import (navix|ale_py)|from mujoco_playground", code_of(page))
     marks = [pytest.mark.suites] if needs_suites else []
-    if needs_suites or "import gymnax" in "".join(PAGES[page]):
+    if needs_suites or "import gymnax" in code_of(page):
         marks.append(pytest.mark.lenient)
+    if page.stem == "tutorial":
+        marks.append(pytest.mark.slow)
     return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if PAGES[page]])
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    code = "\n".join(PAGES[page])
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env"):
-        if re.search(rf"import {library}|_{library}\(", code):
+        if re.search(rf"import {library}|_{library}\(", code_of(page)):
             pytest.importorskip(library)
-    if "import nnx" in code:
+    if "import nnx" in code_of(page):
         import_nnx()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+    names = {"__name__": "__main__"}
+    for block, shown in PAGES[page]:
+        exec(compile(block, str(page), "exec"), names)
+        assert capsys.readouterr().out.endswith(shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", page.read_text()):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
