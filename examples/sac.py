@@ -108,7 +108,7 @@ def start(env, seed):
     return collector, sac, buffer, state, (agent, buffer.load(steps), tracker, key)
 
 
-def main(env="Hopper-v5", seed=0, updates=30_000, plot="sac.png"):
+def main(env="Hopper-v5", seed=0, updates=20_000, plot="sac.png"):
     collector, sac, buffer, state, run = start(env, seed)
     judge = ja.envs.make_collector([gymnasium.make(env) for _ in range(EVALUATION_EPISODES)])
 
@@ -140,6 +140,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="Hopper-v5")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--updates", type=int, default=30_000, help="one for each step")
+    parser.add_argument("--updates", type=int, default=20_000, help="one for each step")
     parser.add_argument("--plot", default="sac.png")
     main(**vars(parser.parse_args()))

@@ -90,7 +90,9 @@ class SharedState(ReplayState):
 
         # The lane's newest step goes in front, so that runs carry on from the last call.
         newest = self._slots(self.head[None] - 1, self.held[None] > 0)
-        last = unpacked(self.flags.ravel().at[newest].get(mode="fill", fill_value=0))
+        # Read twice, since XLA would put off reading one number, and copy the flags to keep it.
+        twice = self.flags.ravel().at[jnp.stack([newest] * 2)].get(mode="fill", fill_value=0)
+        last = unpacked(twice.max(0))
         both = {name: jnp.concatenate([last[name], x]) for name, x in flags.items()}
         present = jnp.concatenate([last["valid"] & ~last["cut"], valid])
         resumes = present[:-1] & valid & ~flags["is_first"] & repeats

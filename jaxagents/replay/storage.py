@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxagents.history.fields import Fields
@@ -45,6 +46,9 @@ def get(x: Any, index: jax.Array) -> jax.Array:
 def put_rows(x: Any, slots: Any, new: Any) -> Any:
     rows = _flat(x)
     if not isinstance(slots, np.ndarray):
+        if slots.size == 1:  # XLA would make this a slice update, and copy the array around it.
+            slots, new = jnp.append(slots, len(rows)), jnp.concatenate([new, new])
+            slots = slots.reshape(new.shape[: new.ndim - rows.ndim + 1])
         return rows.at[slots].set(new, mode="drop").reshape(x.shape)
     # Skipped rows pass through the spare one, since picking out the others would copy them.
     spare = x.shape[1] - 1

@@ -141,12 +141,12 @@ def test_zero_priorities_are_never_drawn_after_a_million_updates():
 
 
 @pytest.mark.parametrize("exponent", [None, 0.6])
-@pytest.mark.parametrize("rows", [1, 5])
-def test_a_donated_add_and_a_sample_copy_nothing(exponent, rows):
-    buffer, steps = (
-        ja.ReplayBuffer(10**6, 4, priority_exponent=exponent),
-        random_steps(0, (rows, 4)),
-    )
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (5, 4)])
+def test_a_donated_add_and_a_sample_copy_nothing(exponent, shared, shape):
+    buffer = ja.ReplayBuffer(10**6, shape[1], priority_exponent=exponent, share_observations=shared)
+    steps = random_steps(0, shape)
+    steps = steps.replace(next_observation=steps.observation)
 
     def both(state, steps):
         state = buffer.add(state, steps)
