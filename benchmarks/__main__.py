@@ -8,7 +8,7 @@ import jax
 from benchmarks.timing import table
 
 NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "ppo", "craftax", "host_step"]
-NAMES += ["host_iterator", "offline"]
+NAMES += ["host_iterator", "offline", "shares"]
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of {[*NAMES, 'launches']}; by default all")

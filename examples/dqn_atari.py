@@ -1,7 +1,7 @@
 """DQN on an Atari game from pixels, with prioritised replay in host memory.
 
 Each frame is stored once, so a step takes 7.1 kB: 0.7 GB at the default capacity, and 7.1 GB for a
-million steps. The rest of the process takes about 1 GB. The default run shows that the loop works.
+million steps. The rest of the process takes under 1 GB. The default run shows that the loop works.
 Learning a game takes millions of steps, and an accelerator.
 """
 

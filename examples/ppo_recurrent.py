@@ -30,8 +30,8 @@ class Cell(nn.Module):
         return carry, (nn.log_softmax(logits), nn.Dense(1)(nn.tanh(nn.Dense(HIDDEN)(x)))[..., 0])
 
 
-def main(seed=0, updates=400, memory=True):
-    env, _ = gymnax.make("CartPole-v1")
+def build(env, updates, memory):
+    """The agent, as three functions: `init`, `update` and `policy`."""
     collector, cell, blank = ja.envs.make_collector(env, LANES), Cell(memory), jnp.zeros(HIDDEN)
     rate = optax.linear_schedule(3e-3, 0, updates * EPOCHS * MINIBATCHES)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate))
@@ -92,10 +92,19 @@ def main(seed=0, updates=400, memory=True):
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
         return learner, next_carry, state, *tracker.update(steps)
 
+    def init(params_key, env_key):
+        params = cell.init(params_key, blank, ja.specs.zero_spec_nest(collector.observation_spec))
+        learner, carry = (params, optimizer.init(params)), jnp.zeros((LANES, HIDDEN))
+        return learner, carry, collector.init(env_key), ja.EpisodeTracker.init(LANES)
+
+    return init, update, policy
+
+
+def main(seed=0, updates=400, memory=True):
+    env, _ = gymnax.make("CartPole-v1")
+    init, update, policy = build(env, updates, memory)
     params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + updates)
-    params = cell.init(params_key, blank, ja.specs.zero_spec_nest(collector.observation_spec))
-    learner, carry = (params, optimizer.init(params)), jnp.zeros((LANES, HIDDEN))
-    state, tracker = collector.init(env_key), ja.EpisodeTracker.init(LANES)
+    learner, carry, state, tracker = init(params_key, env_key)
     for key in (bar := tqdm(keys)):
         learner, carry, state, tracker, episodes = update(learner, carry, state, tracker, key)
         if episodes.valid.any():

@@ -13,11 +13,14 @@ pytest.importorskip("gymnax")
 from examples import (
     behaviour_cloning,
     dqn,
+    grpo,
     policy_gradient,
     ppo_gymnasium,
     ppo_gymnax,
     ppo_recurrent,
     ppo_sharded,
+    ppo_suites,
+    sac,
 )
 
 pytestmark = [pytest.mark.lenient, pytest.mark.slow]
@@ -48,6 +51,52 @@ def test_dqn():
 def test_behaviour_cloning():
     pytest.importorskip("minari")
     assert behaviour_cloning.main(lanes=4, updates=500) > 100
+
+
+def test_grpo_learns_to_use_its_tool():
+    # Guessing scores 0.25, and copying the reply to a random query 0.44.
+    before, after = grpo.main(updates=200)
+    assert before < 0.3 and after > 0.6
+
+
+@pytest.mark.suites
+def test_ppo_on_a_suite_with_continuous_actions(tmp_path):
+    random, trained = ppo_suites.main("brax/inverted_pendulum", 0, 20, tmp_path / "curve.png")
+    assert trained > 2 * random
+
+
+@pytest.mark.suites
+def test_self_play():
+    from examples import self_play
+
+    won, lost = self_play.main(updates=300)
+    assert won > 0.7 and lost < 0.1  # Two random players each win 0.44.
+
+
+@pytest.mark.suites
+def test_mappo():
+    from examples import mappo
+
+    before, after = mappo.main(updates=20)
+    assert after > before + 1
+
+
+@pytest.mark.suites
+def test_sac(tmp_path, monkeypatch):
+    monkeypatch.setattr(sac, "HIDDEN", 32)
+    before, after = sac.main("InvertedPendulum-v5", updates=3000, plot=tmp_path / "curve.png")
+    assert after > 2 * before
+
+
+@pytest.mark.suites
+def test_dqn_on_atari_stores_whole_games(monkeypatch):
+    from examples import dqn_atari
+
+    monkeypatch.setattr(dqn_atari, "WARM_UP", 1180)
+    scores, replay = dqn_atari.main(steps=1200, capacity=2000)
+    held = replay.to_steps()
+    assert replay.size() == 1200 and held.is_first.sum() == 4 + len(scores) > 4
+    assert held.terminated.sum() >= 5 * len(scores)  # Breakout gives five lives.
 
 
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, capsys):

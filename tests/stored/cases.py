@@ -110,6 +110,20 @@ def use_tracker(tracker):
 use_episodes = partial(read, names="returns lengths valid")
 
 
+def scaled(seed):
+    return ja.ReturnScaler.init(2).update(rollout(seed, is_first=True), 0.9)[0]
+
+
+def use_scaler(scaler):
+    scaler, rewards = scaler.update(rollout(2, is_first=True), 0.9)
+    return rewards, read(scaler.moments, "count mean variance")
+
+
+def team(seed):
+    steps = rollout(seed, is_first=True)
+    return steps.replace(reward=steps.observation["position"])
+
+
 # Collectors
 
 
@@ -172,6 +186,17 @@ def use_gymnasium_state(state):
     collector = gymnasium_collector()
     collected(collector, 0)
     return collect(collector, state)
+
+
+def evaluation(seed):
+    options = {"max_steps": 9, "episodes_per_lane": 2, "env_params": {"stride": jnp.float32(0.3)}}
+    return walker().evaluate(jax.random.key(seed), policy, None, **options)
+
+
+def listed_run(seed):
+    make = partial(importlib.import_module("gymnasium").make, "CartPole-v1")
+    collector = ja.envs.make_collector([make(), make()], max_episode_steps=4)
+    return collector, collected(collector, seed)
 
 
 def gymnasium_run(seed):
@@ -239,6 +264,38 @@ def use_indices(sample):
     state = PRIORITISED.add(wrapped(PRIORITISED, 0), rollout(3))
     after = draw(PRIORITISED, prioritise(PRIORITISED, state, sample), 3)
     return use_sample(sample), after.steps.reward, after.probabilities
+
+
+def shared(exponent):
+    return ja.ReplayBuffer(40, 2, priority_exponent=exponent, share_observations=True)
+
+
+def transitions(buffer, state, seed):
+    return buffer.sample_transitions(state, jax.random.key(seed), 12, discount=0.9, n=2, stack=2)
+
+
+def use_transitions(batch):
+    names = "observation action reward discount next_observation extras info valid probabilities"
+    return read(batch, names), batch.importance_weights(0.5)
+
+
+def use_shared(exponent, state):
+    buffer = shared(exponent)
+    before = transitions(buffer, state, 2)
+    state = prioritise(buffer, buffer.add(state, rollout(3)), before)
+    goals = buffer.sample_future(state, jax.random.key(3), before.indices, horizon=3)
+    return use_transitions(transitions(buffer, state, 3)), goals, rows(buffer.to_steps(state))
+
+
+def whole_windows(seed):
+    state, options = wrapped(PRIORITISED, seed), {"num_windows": 12, "length": 3}
+    return PRIORITISED.sample(state, jax.random.key(seed), **options, cross_episodes=True)
+
+
+def write_back(sample):
+    state, extras = wrapped(PRIORITISED, 0), {"value": sample.steps.reward}
+    state = PRIORITISED.set_extras(state, sample.indices, extras, cross_episodes=True)
+    return use_sample(sample), PRIORITISED.to_steps(state).extras
 
 
 # Specs, and other static objects
@@ -328,6 +385,24 @@ CASES = {
         lambda _: jax.tree.structure((SPECS, rollout(0), point_mass(0))), use_structure, None
     ),
     "error": Case(missing_feature, str, None),
+    "scaler": Case(scaled, use_scaler),
+    "team_tracker": Case(
+        lambda seed: ja.EpisodeTracker.init(2, (2,)).update(team(seed))[0],
+        lambda tracker: use_episodes(tracker.update(team(2))[1]),
+    ),
+    "evaluation": Case(evaluation, partial(read, names="returns lengths valid info")),
+    "listed_run": Case(listed_run, lambda run: collect(*run), None, "gymnasium"),
+    "shared_replay": Case(lambda seed: wrapped(shared(None), seed), partial(use_shared, None)),
+    "prioritised_shared_replay": Case(
+        lambda seed: wrapped(shared(0.5), seed), partial(use_shared, 0.5)
+    ),
+    "shared_buffer": Case(
+        lambda _: shared(0.5), lambda buffer: use_shared(0.5, wrapped(buffer, 0)), None
+    ),
+    "transitions": Case(
+        lambda seed: transitions(PRIORITISED, wrapped(PRIORITISED, seed), seed), use_transitions
+    ),
+    "whole_windows": Case(whole_windows, write_back),
 }
 
 

@@ -3,11 +3,11 @@
 To add a later release's, give each new kind of state a case in cases.py, check the release out
 elsewhere, and run this from the `tests` folder, with the `test` extra and the oldest JAX supported:
 
-    PYTHONPATH=<the release's checkout> python -m stored.write v2
+    PYTHONPATH=<the release's checkout> python -m stored.write v3
 
 Commit the new folder; the tests find it. Never rewrite an old one: it stands for users' files.
 
-v1 was written by commit 2f28998, on Python 3.11 and JAX 0.10.2.
+v1 was written by commit 2f28998, and v2 by the commit that added it, on Python 3.11 and JAX 0.10.2.
 """
 
 import os

@@ -1,0 +1,151 @@
+"""How much of an example's update is spent outside its environment and its networks.
+
+The whole update is timed beside the library's calls alone, on arrays of the same shapes. For those,
+the collector runs an environment and a policy that do nothing.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxagents as ja
+from benchmarks.timing import Contenders, race
+from examples import ppo_recurrent, ppo_suites, sac
+
+KEY = jax.random.key(0)
+
+
+def idle_collection(steps: ja.Steps) -> Callable[[], Any]:
+    """Fills arrays like those of these steps."""
+    row = jax.tree.map(lambda x: x[0], steps)
+
+    def reset(key: jax.Array, params: None) -> Any:
+        return row.observation[0], row.observation[0]
+
+    def step(key: jax.Array, state: jax.Array, action: jax.Array, params: None) -> Any:
+        state += 1  # Or the compiler would fill the arrays without a loop.
+        return state, state, state[0], state[0] > 100, False, {}
+
+    def policy(state: None, timestep: ja.envs.TimeStep, key: jax.Array) -> Any:
+        return None, row.action, row.extras
+
+    spec = ja.specs.TensorSpec((), row.action.dtype)
+    collector = ja.envs.Collector(reset, step, steps.shape[1], action_spec=spec)
+    return partial(collector.collect, collector.init(KEY), policy, None, steps.shape[0])
+
+
+@jax.jit
+def statistics(steps: ja.Steps, values: jax.Array) -> Any:
+    flags = {"terminated": steps.terminated, "truncated": steps.interrupted, "valid": steps.valid}
+    advantages, targets = ja.gae(
+        steps.reward, values=values, next_values=values, discount=0.99, lambda_=0.9, **flags
+    )
+    tracked = ja.EpisodeTracker.init(steps.shape[1]).update(steps)
+    return ja.standardize(advantages, steps.valid), targets, tracked
+
+
+def shuffles(rows: Any, epochs: int, parts: int, axis: Any) -> Callable[[], Any]:
+    @jax.jit
+    def run(rows: Any, keys: jax.Array) -> Any:
+        def epoch(_: Any, key: jax.Array) -> Any:
+            return ja.minibatches(key, rows, parts, axis=axis), None
+
+        return jax.lax.scan(epoch, epoch(None, keys[0])[0], keys[1:])[0]
+
+    return partial(run, rows, jax.random.split(KEY, epochs))
+
+
+def craftax() -> Contenders:
+    env = ppo_suites.SUITES["craftax"]("Craftax-Classic-Symbolic-v1")
+    collector = ja.envs.make_collector(env, ppo_suites.LANES)
+    ppo, state = ppo_suites.PPO(collector.action_spec, 100), collector.init(KEY)
+    agent, update = ppo.init(KEY, state.timestep.observation), jax.jit(ppo.update)
+    for _ in range(4):  # Until episodes end.
+        state, _, steps = collector.collect(state, ppo.policy, agent, ppo_suites.ROLLOUT)
+
+    def whole() -> Any:
+        return update(agent, collector.collect(state, ppo.policy, agent, steps.shape[0])[2], KEY)
+
+    @jax.jit
+    def normalisers(moments: ja.RunningMoments, scaler: ja.ReturnScaler, steps: ja.Steps) -> Any:
+        inputs = [moments.normalize(x, clip=5) for x in (steps.observation, steps.next_observation)]
+        return inputs, moments.update(steps.observation, steps.valid), scaler.update(steps, 0.99)
+
+    rows, _ = ja.flatten_batch((steps.observation, steps.extras, steps.reward, steps.valid), 2)
+    return {
+        "whole": whole,
+        "collecting": idle_collection(steps),
+        "normalisers": partial(normalisers, *agent[1:], steps),
+        "targets and tracker": partial(statistics, steps, steps.reward),
+        "minibatches": shuffles(rows, ppo_suites.EPOCHS, ppo_suites.MINIBATCHES, 0),
+    }
+
+
+def recurrent() -> Contenders:
+    env, example = gymnax.make("CartPole-v1")[0], ppo_recurrent
+    init, update, policy = example.build(env, 100, True)
+    learner, carry, state, tracker = init(KEY, KEY)
+    collector = ja.envs.make_collector(env, example.LANES)
+    steps = collector.collect(state, policy, (learner[0], carry), example.ROLLOUT)[2]
+    return {
+        "whole": partial(update, learner, carry, state, tracker, KEY),
+        "collecting": idle_collection(steps),
+        "targets and tracker": partial(statistics, steps, steps.reward),
+        "minibatches": shuffles((carry, steps), example.EPOCHS, example.MINIBATCHES, (0, 1)),
+    }
+
+
+class IdleHopper(gymnasium.Wrapper):
+    def step(self, action: np.ndarray) -> Any:
+        return np.zeros(self.observation_space.shape), 0.0, False, False, {}
+
+
+def soft_actor_critic() -> Contenders:
+    collector, agent, buffer, state, run = sac.start("Hopper-v5", 0)
+    steps = collector.collect(state, agent.policy, run[0][0]["actor"], 1)[2]
+    state, replay = collector.init(KEY), jax.tree.map(jnp.copy, run[1])
+    idle = ja.envs.make_collector(IdleHopper(gymnasium.make("Hopper-v5")))
+    idle_state, action = idle.init(KEY), steps.action[0]
+
+    def whole() -> Any:
+        nonlocal state, run
+        state, _, steps = collector.collect(state, agent.policy, run[0][0]["actor"], 1)
+        run, episodes = sac.learn(agent, buffer, run, steps)
+        return episodes
+
+    def policy(actor: Any, timestep: ja.envs.TimeStep, key: jax.Array) -> Any:
+        return actor, action, action
+
+    def collecting() -> Any:
+        nonlocal idle_state
+        idle_state, _, steps = idle.collect(idle_state, policy, run[0][0]["actor"], 1)
+        return steps
+
+    @partial(jax.jit, donate_argnums=0)
+    def add_and_sample(replay: Any, steps: ja.Steps, key: jax.Array) -> Any:
+        replay = buffer.add(replay, steps)
+        return replay, buffer.sample_transitions(replay, key, sac.BATCH, discount=0.99)
+
+    def replaying() -> Any:
+        nonlocal replay
+        replay, batch = add_and_sample(replay, steps, KEY)
+        return batch
+
+    return {"whole": whole, "collecting": collecting, "adding and sampling": replaying}
+
+
+def main() -> None:
+    loops = {"Craftax PPO": craftax, "recurrent PPO": recurrent, "SAC": soft_actor_critic}
+    for name, make in loops.items():
+        parts = make()
+        jax.block_until_ready([part() for part in parts.values()])
+        times = race(parts, 5)
+        whole = times.pop("whole")
+        each = ", ".join(f"{part} {time / whole:.1%}" for part, time in times.items())
+        print(f"{name}: {sum(times.values()) / whole:.1%} of {whole * 1e3:.1f} ms ({each})")
