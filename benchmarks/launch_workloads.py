@@ -314,5 +314,5 @@ WORKLOADS = [
     W("a plain collection scan", plain_scan, None),
     W("collect, lazy resets", partial(collect, "lazy"), 36 * ROWS, 2 * ROWS, sequential=True),
     W("evaluate, for each step", evaluate, 22, waits=1),
-    W("a whole PPO update", ppo, 3600, grows=False),
+    W("a whole PPO update", ppo, 3000, grows=False),
 ]

@@ -62,7 +62,10 @@ def collect(
     """The work of `Collector.collect`."""
 
     def step(carry: Any, keys: Any) -> tuple[Any, Fields]:
-        return _step(env, action_spec, state.env_params, policy, carry, keys)
+        carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
+        # Without this, XLA works the step out again for each array that it fills.
+        lanes, row = jax.lax.optimization_barrier((carry[:-1], row))
+        return (*lanes, carry[-1]), row
 
     counts = state._count + jnp.arange(num_steps, dtype=jnp.uint32)
     keys = jax.vmap(lambda count: _keys(env, state.key, count))(counts)
@@ -115,8 +118,6 @@ def _step(
     env_state, timestep, elapsed, policy_state = carry
     policy_state, action, extras = act(policy, policy_state, timestep, keys[0], action_spec)
     out = env.advance(keys[1], env_state, action, elapsed, params)
-    # Without this, XLA works the step out again for each array it fills, from copies of the state.
-    out = jax.lax.optimization_barrier(out)
     row = out._asdict() | {"observation": timestep.observation, "action": action, "extras": extras}
     env_state, ended = row.pop("env_state"), out.terminated | out.truncated
     timestep = next_timestep(out.observation, ended, timestep.valid, action, out.reward, out.info)
