@@ -67,6 +67,19 @@ def replay(steps, exponent=None):
     return buffer.add(state, steps), sample, sample.importance_weights(), buffer.can_sample(state)
 
 
+def shared_replay(steps):
+    buffer = ja.ReplayBuffer(20, 2, share_observations=True)
+    state = buffer.load(steps.replace(next_observation=steps.observation, extras=steps.reward))
+    state = like(steps, state)
+    batch = like(steps, buffer.sample_transitions(state, KEY, 3, discount=0.9, n=2, stack=2))
+    goals = buffer.sample_future(state, KEY, batch.indices, horizon=2)
+    return (
+        batch,
+        goals,
+        buffer.to_steps(buffer.set_extras(state, batch.indices, batch.reward[None])),
+    )
+
+
 def statistics(steps):
     x, valid = steps.observation, steps.valid
     moments = like(steps, ja.RunningMoments.init(np.zeros(3)).update(x, valid))
@@ -132,11 +145,11 @@ def priorities(steps):
 
 
 USES = [targets, members, packing, lanes, windows, replay, priorities, statistics, networks]
-USES += [squashing, batches, collection, spec_values]
+USES += [shared_replay, squashing, batches, collection, spec_values]
 
 
 # For these, sharded lanes need `shard_map` or auto axes.
-BY_SHARD = [replay, priorities, squashing, batches, collection]
+BY_SHARD = [replay, priorities, shared_replay, squashing, batches, collection]
 CASES = [(use, way) for use in USES for way in ("NumPy", "replicated", "no jit")]
 CASES += [(use, "sharded") for use in USES if use not in BY_SHARD]
 

@@ -117,6 +117,17 @@ class Collector:
 
         It stores no rollout, stops when all are done, and has no gradient. An episode that is
         still going after a lane's `max_steps` steps in all is not `valid`, and gets a warning.
+
+        >>> def reset(key, params):
+        ...     return 0, 0
+        >>> def step(key, t, action, params):
+        ...     return t + 1, t + 1, action, t == 2, False, {}
+        >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
+        >>> def policy(wages, timestep, key):
+        ...     return wages, wages, None
+        >>> wages = jax.numpy.array([1.0, 2.0])
+        >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
+        [[3.0, 6.0]]
         """
         check_policy(policy)
         max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)

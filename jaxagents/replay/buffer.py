@@ -176,6 +176,14 @@ class ReplayBuffer:
 
         It stays in the run, whose final observation counts. Each distance in reach is equally
         likely, or in proportion to `discount ** distance`. A start that is gone gives zeros.
+
+        >>> steps = Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
+        >>> buffer, key = ReplayBuffer(8, 1), jax.random.key(0)
+        >>> state = buffer.load(steps)
+        >>> batch = buffer.sample_transitions(state, key, 50, discount=0.9)
+        >>> goal, distance = buffer.sample_future(state, key, batch.indices, horizon=5)
+        >>> sorted(set(zip(batch.observation.tolist(), goal.tolist(), distance.tolist())))
+        [(0, 1, 1), (0, 2, 2), (1, 2, 1)]
         """
         return self._read(state, ReadGoals.checked(key, indices, horizon, discount))
 

@@ -8,7 +8,7 @@ import collections
 import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_origin
 
 import jax
 import jax.numpy as jnp
@@ -416,7 +416,8 @@ def public_callables():
     modules = [ja, ja.data, ja.envs, specs, specs.array_spec, specs.tensor_spec]
     modules += [specs.bandit_spec_utils, distribution_spec]
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
-    return {path: value for path, value in found.items() if callable(value)}
+    # A type alias is callable too, but nobody pickles one.
+    return {path: x for path, x in found.items() if callable(x) and not get_origin(x)}
 
 
 def write_minari(dataset_id):
