@@ -87,6 +87,7 @@ def act(
 
 
 def _action_leaf(path: str, spec: Any, leaf: Any, lanes: int) -> jax.Array:
+    leaf = jnp.asarray(leaf)
     shape, dtype = (lanes, *spec.shape), np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype))
     # Under x64, JAX's defaults are 64 bits wide whatever the environment asks for.
     only_width = leaf.dtype.kind == dtype.kind and min(leaf.dtype.itemsize, dtype.itemsize) >= 4
