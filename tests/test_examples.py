@@ -95,7 +95,9 @@ def test_dqn_on_atari_stores_whole_games(monkeypatch):
     monkeypatch.setattr(dqn_atari, "WARM_UP", 1180)
     scores, replay = dqn_atari.main(steps=1200, capacity=2000)
     held = replay.to_steps()
-    assert replay.size() == 1200 and held.is_first.sum() == 4 + len(scores) > 4
+    assert replay.size() == 1200 and len(scores) > 0
+    # A game that ends in the last row has no start after it yet.
+    assert 0 <= 4 + len(scores) - held.is_first.sum() <= held.terminated[-1].sum()
     assert held.terminated.sum() >= 5 * len(scores)  # Breakout gives five lives.
 
 

@@ -3,7 +3,7 @@
 mypy reports an ignore that is not needed, so each one asserts an error.
 """
 
-from typing import NamedTuple, assert_type
+from typing import Any, NamedTuple, assert_type
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,33 @@ def keeps(key: jax.Array, agent: Agent, spec: ja.specs.Spec) -> None:
     assert_type(ja.EpisodeTracker.init(2).update(steps)[1], ja.history.Episodes)
     assert_type(ja.ReplayBuffer(8, 2).init(steps), ja.data.ReplayState)
     assert_type(ja.RunningMoments.init(0.0).replace(count=3), ja.RunningMoments)
+
+
+def keeps_batches(key: jax.Array, steps: ja.Steps, x: np.ndarray, flag: bool) -> None:
+    assert_type(ja.minibatches(key, steps, 2), ja.Steps)
+    assert_type(ja.minibatches(key, x, 2), jax.Array)
+    assert_type(
+        ja.minibatches(key, {"a": np.arange(4), "b": jnp.arange(4)}, 2), dict[str, jax.Array]
+    )
+    assert_type(ja.ArrayDataset(x, 2, shuffle_key=key), ja.ArrayDataset[jax.Array])
+    assert_type(ja.ArrayDataset({"a": np.arange(4)}, 2), ja.ArrayDataset[dict[str, jax.Array]])
+    assert_type(ja.ArrayDataset(steps, 2, drop_remainder=flag), ja.ArrayDataset[Any])
+    assert_type(ja.get_next(ja.dataset_iterator(ja.ArrayDataset(steps, 2)))[1], ja.Steps)
+    padded = ja.ArrayDataset(steps, 2, drop_remainder=False)
+    assert_type(ja.get_next(ja.dataset_iterator(padded))[1], tuple[ja.Steps, jax.Array])
+    assert_type(
+        ja.dataset_iterator(ja.data.stream_minari("a-v0", capacity=8)),
+        ja.data.DatasetIterator[ja.Steps],
+    )
+    assert_type(ja.dataset_iterator([x]), ja.data.DatasetIterator[jax.Array])
+    assert_type(ja.dataset_iterator(range(3)), ja.data.DatasetIterator[jax.Array])
+    ja.data.to_minari(
+        steps,
+        "a-v0",
+        observation_spec=None,
+        action_spec=None,
+        data_format="csv",  # type: ignore[arg-type]
+    )
 
 
 def accepts(steps: ja.Steps) -> None:
