@@ -89,7 +89,7 @@ def main(game="breakout", seed=0, steps=20_000, capacity=100_000, directory=None
 
     for step in (bar := trange(0, steps, LANES, unit_scale=LANES)):
         epsilon = max(0.01, 1 - step / EXPLORATION)
-        state, (*_, frames), rows = collector.collect(state, policy, (params, epsilon, frames), 1)
+        state, (_, _, frames), rows = collector.collect(state, policy, (params, epsilon, frames), 1)
         replay.add(for_learning(rows))
         tracker, episodes = track(tracker, rows)  # Whole games, with their true scores.
         if episodes.valid.any():

@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec
 
 import jaxagents as ja
@@ -42,6 +43,7 @@ def summary():
     return np.asarray(run().addressable_data(0)).tolist()
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -247,6 +247,7 @@ def by_same_loop(iterator, seen):
 
 @pytest.mark.parametrize("reader", [by_get_next, by_new_loop, by_same_loop])
 @pytest.mark.parametrize("source", [list, lambda items: (item for item in items)])
+@pytest.mark.slow
 def test_an_interrupt_at_any_point_loses_nothing_or_is_reported(source, reader):
     counts = outcomes(lambda seen: reader(dataset_iterator(source([0, 1, 2])), seen), [0, 1, 2])
     assert counts["reported"] and counts.total() > 300

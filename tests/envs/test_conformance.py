@@ -12,10 +12,9 @@ gymnasium = pytest.importorskip("gymnasium")
 from tests.envs import scripted  # noqa: E402
 
 LENGTHS = (2, 1, 3)
-KINDS = ["generic", "gymnax"]
-KINDS += [
-    f"{how}-{mode}" for how in ("sync", "async") for mode in ("NextStep", "SameStep", "Disabled")
-]
+MODES = ("NextStep", "SameStep", "Disabled")
+KINDS = ["generic", "gymnax", *(f"sync-{mode}" for mode in MODES)]
+KINDS += [pytest.param(f"async-{mode}", marks=pytest.mark.slow) for mode in MODES]
 
 
 def keep(info):

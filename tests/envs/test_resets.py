@@ -93,7 +93,6 @@ def test_the_compiler_leaves_resets_inside_their_loops(platform):
     assert min(depths(re.search(r"ENTRY %(\S+)", program)[1], 0)) == 2
 
 
-@pytest.mark.optimized
 def test_mapped_over_seeds_and_parameters(platform):
     keys, scales = jax.random.split(KEY, 2), jnp.array([1.0, 2.0, 3.0])
 
@@ -119,6 +118,7 @@ def test_gradients_flow_through_resets():
     np.testing.assert_allclose(run("lazy"), rollout("eager")[0].reward.sum(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_sharded_lanes(platform):
     mesh = jax.make_mesh((4,), ("lanes",), (jax.sharding.AxisType.Auto,))
 

@@ -7,7 +7,6 @@ import pytest
 import jaxagents as ja
 from tests.oracles import METHODS, episode, packed_rows, random_steps, returns_of, runs_of
 
-pytestmark = pytest.mark.optimized
 methods = pytest.mark.parametrize("method", METHODS)
 
 
@@ -40,6 +39,7 @@ def check_against_the_loop(steps, method, next_values=None):
 
 @methods
 @pytest.mark.parametrize("shape", [(37, 19), (1100,)])
+@pytest.mark.optimized
 def test_packing_equals_the_loop(shape, method, x64):
     odds = [(0.1, 0.1), (0.01, 0), (0, 0), (1, 0), (0.02, 0.7), (0.1, 1)]
     for seed, (end, hole) in enumerate(odds):

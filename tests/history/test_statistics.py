@@ -81,6 +81,7 @@ def after_each(moments, batches):
     ("seen", "mean", "shift", "growth"),
     [(1e5, 100, 0.3, 1), (1e5, 1000, -0.3, 2), (3e7, 0, 0, 1), (3e7, 100, 5, 3), (2e8, -7, 0, 20)],
 )
+@pytest.mark.optimized
 def test_moments_follow_the_data_late_in_a_run(seen, mean, shift, growth):
     rng = np.random.default_rng(0)
     x = (mean + shift + 1.3 * growth * rng.standard_normal((500_000, 1))).astype(np.float32)

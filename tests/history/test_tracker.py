@@ -42,6 +42,7 @@ def test_reports_and_stored_leaves_equal_a_loop(update, x64):
         np.testing.assert_allclose(np.array(jax.tree.leaves(tracker)), state, atol=1e-5)
 
 
+@pytest.mark.optimized
 def test_a_million_small_rewards_add_up(update):
     time = np.arange(10**6 + 5000)
     reward = np.where(time == len(time) - 9, np.inf, 0.1)

@@ -4,13 +4,25 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents._core.methods import dispatch
+from jaxagents.history import windows as drawing
 from tests.oracles import assert_windows, random_steps, runs_of
 
 KEY = jax.random.key(0)
 
 
+@pytest.fixture(params=["cpu", "accelerator"])
+def platform(request, monkeypatch):
+    if request.param == "accelerator":
+        monkeypatch.setattr(drawing, "dispatch", lambda _, *args: dispatch("parallel", *args))
+        # A new function, so that no cached program is reused or left behind.
+        plain = drawing._sample.__wrapped__
+        fresh = jax.jit(lambda *args: plain(*args), static_argnums=(2, 3, 4))
+        monkeypatch.setattr(drawing, "_sample", fresh)
+
+
 @pytest.mark.parametrize(("shape", "first"), [((14, 3), None), ((30,), 0.2)])
-def test_windows_stay_in_their_run_and_start_uniformly(shape, first, x64):
+def test_windows_stay_in_their_run_and_start_uniformly(shape, first, x64, platform):
     steps = random_steps(0, shape, first=first)
     steps = steps.replace(action=steps.action + 1)
     windows = ja.sample_windows(KEY, steps, num_windows=4000, length=4, before=2)
@@ -27,7 +39,7 @@ def test_windows_stay_in_their_run_and_start_uniformly(shape, first, x64):
 
 
 @pytest.mark.parametrize("shape", [(0,), (3, 2)])
-def test_no_valid_steps_give_invalid_windows(shape):
+def test_no_valid_steps_give_invalid_windows(shape, platform):
     windows = ja.sample_windows(KEY, random_steps(0, shape, hole=1), num_windows=5, length=2)
     chex.assert_shape(windows.observation, (2, 5, 3))
     assert not any(x.any() for x in jax.tree.leaves(windows))

@@ -10,7 +10,6 @@ import pytest
 import jaxagents as ja
 from tests.replay.record import LANES, ROWS, OnDevice, Record, assert_rows, part, rollout
 
-pytestmark = pytest.mark.optimized
 BATCH, BEFORE, LENGTH, N, STACK, HORIZON = 40, 1, 3, 3, 3, 4
 
 
@@ -65,7 +64,7 @@ def whole_windows(sample, record):
 @pytest.mark.parametrize(
     ("kind", "shared", "exponent", "first", "pad"),
     [
-        (OnDevice, True, 0.5, True, "zeros"),
+        pytest.param(OnDevice, True, 0.5, True, "zeros", marks=pytest.mark.optimized),
         (OnDevice, False, None, True, "edge"),
         (ja.HostReplay, True, None, False, "edge"),
         (ja.HostReplay, False, 0.5, False, "zeros"),

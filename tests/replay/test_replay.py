@@ -10,7 +10,6 @@ import pytest
 import jaxagents as ja
 from tests.oracles import assert_windows, find_runs, random_steps
 
-pytestmark = pytest.mark.optimized
 KEY = jax.random.key(0)
 
 
@@ -32,6 +31,7 @@ def pairs(buffer, state):
 
 @pytest.mark.parametrize("exponent", [None, 0.5])
 @pytest.mark.parametrize("first", [None, 0.1])
+@pytest.mark.optimized
 def test_the_buffer_equals_a_list_over_many_wraps(exponent, first):
     rng, rows, lanes = np.random.default_rng(0), 7, 3
     everything = jax.device_get(random_steps(0, (400, lanes), hole=0.2, first=first))
@@ -120,6 +120,7 @@ def test_a_truncated_row_keeps_its_successor_or_turns_invalid():
     assert stacks(known) == {(0, 10, 11), (10, 11, 12), (0, 20, 21), (20, 21, 22)}
 
 
+@pytest.mark.optimized
 def test_zero_priorities_are_never_drawn_after_a_million_updates():
     buffer, state = filled(range(5000), 5000, priority_exponent=1.0)
     every = buffer.sample(state, KEY, num_windows=100_000, length=1)
@@ -143,6 +144,7 @@ def test_zero_priorities_are_never_drawn_after_a_million_updates():
 @pytest.mark.parametrize("exponent", [None, 0.6])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (5, 4)])
+@pytest.mark.slow
 def test_a_donated_add_and_a_sample_copy_nothing(exponent, shared, shape):
     buffer = ja.ReplayBuffer(10**6, shape[1], priority_exponent=exponent, share_observations=shared)
     steps = random_steps(0, shape)

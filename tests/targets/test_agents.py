@@ -16,7 +16,6 @@ from tests.targets.test_targets import (
     random_inputs,
 )
 
-pytestmark = pytest.mark.optimized
 methods = pytest.mark.parametrize("method", METHODS)
 takes_active = pytest.mark.parametrize(
     "target", [ja.discounted_returns, ja.lambda_returns, ja.gae], ids=lambda f: f.__name__
@@ -78,6 +77,7 @@ def with_turns(seed, share=0.5, per_step=True):
 
 @takes_active
 @methods
+@pytest.mark.optimized
 def test_active_gives_the_target_of_the_shortened_sequence(target, method, x64):
     for seed, share in enumerate([0.5, 0.15, 1, 0]):
         inputs = with_turns(seed, share, per_step=x64)

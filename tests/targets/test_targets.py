@@ -19,7 +19,6 @@ TARGETS = [
     ja.retrace,
 ]
 every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda f: f.__name__)
-pytestmark = pytest.mark.optimized
 methods = pytest.mark.parametrize("method", METHODS)
 NUMBERS = ("rewards", "values", "q_values", "next_values", "ratios", "discount", "lambda_")
 
@@ -87,6 +86,7 @@ def assert_close(found, expected, tolerance=3e-5):
 
 @every_target
 @methods
+@pytest.mark.optimized
 def test_equals_its_definition(target, method, x64):
     shape, per_step = ((21, 3, 2), True) if x64 else ((75, 5), False)
     for seed, (end, hole) in enumerate([(0.1, 0.1), (0.01, 0), (1, 0), (0.1, 1)]):
@@ -237,6 +237,7 @@ def test_a_nan_decay_stays_in_its_episode_of_a_long_stream(method):
 
 @pytest.mark.parametrize("length", [2**15, 2**15 + 5])
 @pytest.mark.parametrize("discount", [1.0, 0.5, 0.0])
+@pytest.mark.optimized
 def test_runs_that_cross_the_joints_of_a_long_stream(length, discount):
     """It is solved in eight parts. Runs end just before, at and just after joints, and span one."""
     ends, size = np.zeros(length, bool), -(-length // 8)
