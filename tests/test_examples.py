@@ -26,6 +26,7 @@ from examples import (
 pytestmark = [pytest.mark.lenient, pytest.mark.slow]
 
 
+@pytest.mark.optimized
 def test_the_main_example_solves_cartpole():
     assert policy_gradient.main() >= 475
 
