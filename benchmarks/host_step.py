@@ -13,8 +13,12 @@ from benchmarks.timing import race, report, seconds
 
 STEPS = 256
 # Lanes, how Gymnasium runs them, and the steps in a call.
-WORKLOADS = [(1, "sync", STEPS), (16, "sync", STEPS), (256, "vector_entry_point", STEPS)]
-WORKLOADS += [(1, "sync", 1)]
+WORKLOADS = {
+    "1 lane": (1, "sync", STEPS),
+    "16 lanes": (16, "sync", STEPS),
+    "256 lanes": (256, "vector_entry_point", STEPS),
+    "one step a call": (1, "sync", 1),
+}
 to_device = jax.jit(lambda arrays: arrays)
 
 
@@ -79,7 +83,7 @@ def main() -> None:
         (rng.normal(0, 0.1, size), np.zeros(size[1])) for size in [(4, 64), (64, 64), (64, 2)]
     ]
     params = jax.device_put(layers)
-    for lanes, mode, rows in WORKLOADS:
+    for name, (lanes, mode, rows) in WORKLOADS.items():
         envs = [gymnasium.make_vec("CartPole-v1", lanes, mode) for _ in range(3)]
         contenders = {
             "jaxagents": ours(envs[0], params, rows),
@@ -90,4 +94,4 @@ def main() -> None:
             rates = [np.mean([call() for _ in range(8)]) for call in contenders.values()]
             assert 0.7 < rates[0] / rates[1] < 1.4, "both must end episodes at about one rate"
         contenders["floor: the environment"] = floor(envs[2])
-        report(f"host-step, {lanes} lanes, {rows} steps a call", race(contenders), first_call)
+        report(f"host-step, {name}", race(contenders), first_call)
