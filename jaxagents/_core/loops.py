@@ -21,7 +21,7 @@ def write_row(x: jax.Array, index: jax.Array, row: jax.Array, axis: int = 0) -> 
 def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
     """`lax.scan`, which under `shard_map` also takes a carry that starts equal on all devices."""
     while jax.sharding.get_abstract_mesh().manual_axes:
-        later = jax.eval_shape(lambda c, xs: step(c, jax.tree.map(_first_row, xs))[0], carry, rows)
+        later = jax.eval_shape(lambda c, xs: step(c, jax.tree.map(first_row, xs))[0], carry, rows)
         leaves = jax.tree.leaves(carry)
         due = [x.manual_axis_type.varying for x in jax.tree.leaves(later)]
         if all(axes <= _varying(x) for x, axes in zip(leaves, due, strict=True)):
@@ -30,7 +30,8 @@ def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree,
     return jax.lax.scan(step, carry, rows)
 
 
-def _first_row(x: jax.Array) -> jax.Array:
+def first_row(x: jax.Array) -> jax.Array:
+    """`x[0]`, or zeros of its shape if there are no rows."""
     return x[0] if len(x) else jax.numpy.zeros_like(x, shape=x.shape[1:])
 
 

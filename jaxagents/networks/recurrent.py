@@ -11,7 +11,7 @@ from jaxagents._core.checks import check_leading, check_like, check_shape, same_
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.keys import is_key
-from jaxagents._core.loops import scan
+from jaxagents._core.loops import first_row, scan
 from jaxagents._core.masking import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
@@ -142,7 +142,7 @@ def _scan(
     rows = tuple(inputs.values())
 
     # One call outside the scan, which jit drops. A Linen cell makes its parameters in it.
-    blank = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), rows)
+    blank = jax.tree.map(lambda x: jnp.zeros_like(first_row(x)), rows)
     with linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
         model, _ = cell(carry, *blank)
     carry = _like_carry(carry, "carry", model)

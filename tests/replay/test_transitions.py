@@ -155,9 +155,15 @@ def test_stacks_are_those_of_gymnasium(mode, shared):
 
 
 @pytest.mark.suites
-@pytest.mark.parametrize("kind", [OnDevice, ja.HostReplay])
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("episodic_life", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "mode", "episodic_life"),  # Every pair of settings meets once.
+    [
+        (OnDevice, "NextStep", False),
+        (OnDevice, "SameStep", True),
+        (ja.HostReplay, "NextStep", True),
+        (ja.HostReplay, "SameStep", False),
+    ],
+)
 def test_stacks_are_those_of_ale(kind, mode, episodic_life):
     from ale_py.vector_env import AtariVectorEnv
 

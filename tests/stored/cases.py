@@ -195,7 +195,8 @@ def evaluation(seed):
 
 def listed_run(seed):
     make = partial(importlib.import_module("gymnasium").make, "CartPole-v1")
-    collector = ja.envs.make_collector([make(), make()], max_episode_steps=4)
+    # Unwrapped, since Gymnasium's own wrappers do not unpickle in its later versions.
+    collector = ja.envs.make_collector([make().unwrapped, make().unwrapped], max_episode_steps=4)
     return collector, collected(collector, seed)
 
 
