@@ -12,7 +12,7 @@ if __name__ == "__main__":
     rows = re.findall(ROW, (DOCS / "benchmarks.md").read_text(), re.MULTILINE)[::-1]
     axes = Figure((7, 5.5), layout="constrained").subplots()
     bars = axes.barh([name for name, _, _ in rows], [float(ratio) for _, ratio, _ in rows])
-    axes.bar_label(bars, [f"{ratio}x {peer}" for _, ratio, peer in rows], padding=5)
+    axes.bar_label(bars, [f"{ratio}x {peer}" for _, ratio, peer in rows], padding=12)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.5)  # Room for the labels.
     axes.set(xlabel="speed over the fastest peer, on two CPU cores")
