@@ -11,8 +11,9 @@ import pytest
 
 from tests.test_surface import ANNOTATIONS, RESULTS, ROOT, exports, members
 
-# The page on migrating names other libraries' functions, and explains none of ours.
-PAGES = {p.stem: p.read_text() for p in ROOT.glob("docs/*.md") if p.stem != "migrating"}
+# These pages name functions, but explain none of ours.
+NO_ENTRIES = ("migrating", "benchmarks")
+PAGES = {p.stem: p.read_text() for p in ROOT.glob("docs/*.md") if p.stem not in NO_ENTRIES}
 # This class has no public name, so its members are documented with the function that gives it.
 GIVEN_BY = {"Deterministic": "deterministic_distribution_from_spec"}
 

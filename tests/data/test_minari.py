@@ -23,6 +23,7 @@ pytest.importorskip("pyarrow")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 all_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+OLD_MINARI = minari.__version__.startswith("0.5.")
 BOX, CHOICE = spaces.Box(-np.inf, np.inf, (2,)), spaces.Discrete(3)
 SPECS = {
     "observation_spec": ja.specs.from_gymnasium(BOX),
@@ -159,9 +160,13 @@ def test_pixels_are_compressed_when_asked(shape, loss, data_format):
 )
 def test_what_jpeg_cannot_hold_is_refused_and_written_without_it(shape, name, data_format):
     steps, specs = pictures(shape, name)
-    with pytest.raises(ValueError, match=f"{name}_spec: .*jpeg_encoding=False"):
-        ja.data.to_minari(steps, "jpeg-v0", **specs, data_format=data_format, jpeg_encoding=True)
-    dataset = ja.data.to_minari(steps, "jpeg-v0", **specs, data_format=data_format)
+    specs["data_format"] = data_format
+    # Since 0.6, Minari takes other channels than RGB for no image, and stores them exactly.
+    no_image = len(shape) == 3 and not OLD_MINARI
+    if not no_image:
+        with pytest.raises(ValueError, match=f"{name}_spec: .*jpeg_encoding=False"):
+            ja.data.to_minari(steps, "jpeg-v0", **specs, jpeg_encoding=True)
+    dataset = ja.data.to_minari(steps, "jpeg-v0", **specs, jpeg_encoding=no_image)
     assert_same(getattr(ja.data.from_minari(dataset), name), getattr(steps, name))
 
 
@@ -220,6 +225,12 @@ def test_long_episodes_are_exact_or_refused(root):
     with pytest.raises(ValueError, match=r"episode 0 .* at most 32,767 steps, found 32768"):
         ja.data.to_minari(walk(32_768), "long-v0", **SPECS, data_format="arrow")
     dataset = record([buffer(3), buffer(40_000), buffer(5)], "arrow")
+    if not OLD_MINARI:
+        due = buffer(40_000).observations[1:]
+        np.testing.assert_array_equal(ja.data.from_minari(dataset).next_observation[3:-5], due)
+        # The same files from an older Minari may hold their rows out of order.
+        path = dataset.storage.data_path / "metadata.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"minari_version": "0.5.4"}))
     for subset in (dataset, minari.MinariDataset(dataset.storage, np.array([1]))):
         with pytest.raises(ValueError, match=r"episode 1 of 'made-v0'.* 40000 steps.*over 32,767"):
             ja.data.from_minari(subset)

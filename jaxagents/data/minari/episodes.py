@@ -95,13 +95,15 @@ class EpisodeReader:
     def _steps(self, episode: Fields, length: int) -> Fields:
         """One stored episode as checked rows."""
         subject, found = self.files.subject(episode["id"]), np.size(episode["rewards"])
+        too_long = not self.files.is_hdf5 and length > ARROW_STEPS
+        if too_long and (found != length or self.files.written_before_0_6()):
+            raise ValueError(
+                f"{subject} has {length} steps. Before version 0.6, Minari misreads "
+                f"{self.files.storage.FORMAT} episodes of over {ARROW_STEPS:,} steps, and may "
+                "write them out of order: record the data set with data_format='hdf5'."
+            )
         if found != length:
             fix = damaged(self.files.length_path(episode["id"]))
-            if not self.files.is_hdf5 and length > ARROW_STEPS:
-                fix = (
-                    f"Minari misreads {self.files.storage.FORMAT} episodes of over {ARROW_STEPS:,} "
-                    "steps: record the data set with data_format='hdf5'."
-                )
             raise ValueError(mistake(subject, f"{length} steps, as its metadata says", found, fix))
 
         def column(count: int, path: str, _: Any, stored: Any, like: Any) -> np.ndarray:

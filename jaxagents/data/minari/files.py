@@ -1,6 +1,7 @@
 """Opening a Minari data set's files, with errors that name the data set and the file."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
 
 PACKAGE = "minari[hdf5,arrow,create]"
-# Arrow splits a table every 2**15 rows, and Minari takes each piece for an episode.
+# Arrow splits a table every 2**15 rows, and Minari 0.5 takes each piece for an episode.
 ARROW_STEPS = 2**15 - 1
 METADATA = "metadata.json"
 _HDF5 = "main_data.hdf5"
@@ -67,6 +68,10 @@ class EpisodeFiles:
     def subject(self, episode_id: int) -> str:
         """An episode as errors name it."""
         return f"episode {episode_id} of {self.name!r}"
+
+    def written_before_0_6(self) -> bool:
+        """Whether an older Minari made the data set, or may have."""
+        return bool(re.match(r"\D*0\.[0-5]\b", self.storage.metadata.get("minari_version", "0.0")))
 
     def rows_path(self, episode_id: int) -> Path:
         return self.storage.data_path / (_HDF5 if self.is_hdf5 else str(episode_id))

@@ -76,7 +76,7 @@ def to_minari(
     runs = Runs(steps)
     if data_format != "hdf5" and runs.lengths.max() > ARROW_STEPS:
         subject, found = runs.subject(int(np.argmax(runs.lengths))), runs.lengths.max()
-        fix = f"Minari misreads longer {data_format} episodes: pass data_format='hdf5'."
+        fix = f"Minari 0.5 misreads longer {data_format} episodes: pass data_format='hdf5'."
         raise ValueError(mistake(subject, f"at most {ARROW_STEPS:,} steps", found, fix))
 
     # Beside the data sets, so that a rename can move it; hidden, so that Minari never lists it.
