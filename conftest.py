@@ -14,7 +14,7 @@ QUICK_COMPILING = [
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
 ]
-if jax.__version_info__ < (0, 11):  # JAX 0.12 aborts on this flag, which it no longer knows.
+if jax.__version_info__ < (0, 11):  # Later ones abort on this flag, which they do not know.
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 
 
