@@ -4,8 +4,6 @@ import os
 import jax
 import pytest
 
-from tests.oracles import import_nnx
-
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Tests run small programs once, so optimising them costs more than it saves.
@@ -51,8 +49,3 @@ def promotion(request):
 def x64(request):
     with jax.enable_x64(request.param):
         yield request.param
-
-
-def pytest_runtest_setup(item):
-    if isinstance(item, pytest.DoctestItem) and "import nnx" in item.dtest.docstring:
-        import_nnx()

@@ -1,6 +1,6 @@
 """The data path of reinforcement learning in JAX: `import jaxagents as ja`."""
 
-from jaxagents import _aliases, data, envs, networks, specs, utils  # noqa: F401
+from jaxagents import data, envs, networks, specs, utils
 from jaxagents.compiling.decorator import function_in_tf1
 from jaxagents.data import (
     ArrayDataset,
@@ -36,6 +36,8 @@ from jaxagents.networks import (
     unroll_packed,
     unroll_successors,
 )
+from jaxagents.stored import pickles as _pickles
+from jaxagents.stored.checkpoints import restore
 from jaxagents.targets import (
     discounted_returns,
     gae,
@@ -75,6 +77,7 @@ __all__ = [
     "n_step_transition",
     "networks",
     "pack_history",
+    "restore",
     "retrace",
     "sample_windows",
     "specs",
@@ -87,3 +90,5 @@ __all__ = [
     "utils",
     "vtrace",
 ]
+
+_pickles.install()

@@ -1,5 +1,8 @@
-"""The Python in the README and in docs/ runs, top to bottom, and prints what they show."""
+"""The Python in the README, docs/ and docstrings runs, and prints what they show."""
 
+import ast
+import doctest
+import importlib
 import re
 from pathlib import Path
 
@@ -42,6 +45,26 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     for block, shown in PAGES[page]:
         exec(compile(block, str(page), "exec"), names)
         assert capsys.readouterr().out.endswith(shown)
+
+
+def docstrings_with_examples():
+    """Read from the source: doctest's own search misses what is published under another module."""
+    for path in sorted(ROOT.glob("jaxagents/**/*.py")):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                text, name = ast.get_docstring(node) or "", getattr(node, "name", "")
+                if ">>>" in text:
+                    yield pytest.param(module, text, id=f"{module}:{name}")
+
+
+@pytest.mark.parametrize(("module", "text"), list(docstrings_with_examples()))
+def test_a_docstrings_example_runs(module, text):
+    if "import nnx" in text:
+        import_nnx()
+    names = dict(vars(importlib.import_module(module)))
+    examples = doctest.DocTestParser().get_doctest(text, names, module, None, 0)
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -172,4 +172,4 @@ def test_the_same_whichever_way(use, way):
 def test_no_function_is_left_out():
     source = "".join(map(inspect.getsource, USES))
     functions = {name for name in ja.__all__ if inspect.isfunction(getattr(ja, name))}
-    assert functions - set(re.findall(r"ja\.(\w+)\(", source)) == set()
+    assert functions - set(re.findall(r"ja\.(\w+)\(", source)) == {"restore"}  # It reads files.

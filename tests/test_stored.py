@@ -3,14 +3,15 @@
 import functools
 import pickle
 import pkgutil
+import re
 import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
+import jaxagents as ja
 from jaxagents import specs
 from tests.stored import cases
 from tests.stored.cases import CASES
@@ -43,8 +44,22 @@ def fresh(name):
 @functools.cache
 def restored(folder, checkpoint):
     names = [name for name in names_in(folder) if CASES[name].checkpoint == checkpoint]
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(folder / checkpoint, {name: fresh(name) for name in names})
+    return ja.restore(folder / checkpoint, {name: fresh(name) for name in names})
+
+
+def leaves_as_stored(value):
+    """A total is now two floats. The first is what was stored, and the second starts at zero."""
+    leaves = cases.leaves(value)
+    assert not any(x.any() for path, x in leaves.items() if ".lost" in path)
+    return {
+        re.sub(r"\._(count|mean|variance)\.value|(?<=_returns)\.value", old_name, path): x
+        for path, x in leaves.items()
+        if ".lost" not in path
+    }
+
+
+def old_name(match):
+    return f".{match[1]}" if match[1] else ""
 
 
 @pytest.mark.parametrize(
@@ -72,7 +87,7 @@ def test_it_opens_whole_and_the_run_goes_on(folder, name, form):
         value = pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
     assert type(value) is type(fresh(name))
     assert jax.tree.structure(value) == jax.tree.structure(fresh(name))
-    check(cases.leaves(value), folder, f"{name} leaves", tolerance=0)
+    check(leaves_as_stored(value), folder, f"{name} leaves", tolerance=0)
     check(cases.arrays(case.go_on(value)), folder, f"{name} results", tolerance=1e-5)
 
 

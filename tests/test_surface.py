@@ -31,26 +31,11 @@ LAYERS = [
     {"history"},
     {"networks", "envs", "replay"},
     {"data"},
+    {"stored"},
     {"utils"},
-    {"_aliases"},
     {"__init__"},
 ]
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
-# Every module of the first release. A user's pickle may name any of them.
-RELEASED_MODULES = {
-    "_core": "arrays draws errors loops masking methods moving optional pytrees runs",
-    "data": """array_dataset host_iterator iterator_base iterators minari_episodes minari_reading
-        minari_runs minari_spaces minari_writing priorities replay ring shuffling source""",
-    "envs": "collector gymnasium_collector gymnax_collector policy",
-    "history": """counting episodes fields lanes logs packed packing ranking statistics steps
-        tracker windows""",
-    "networks": "recurrent utils",
-    "specs": """array_spec bandit_spec_utils bounds checking classes conformance conversions
-        distribution_spec features messages nests pbtxt protos registration sampling scaling shapes
-        tensor_spec transforms""",
-    "targets": "advantages recurrence returns rows",
-    "utils": "common eager_utils guard jitted lifting",
-}
 
 
 def signature(function):
@@ -155,13 +140,6 @@ def test_what_was_released_still_works():
 )
 def test_a_released_function_may_only_gain_optional_arguments(today, allowed):
     assert still_takes("f(a, b=1, *, c, d=2)", today) == allowed
-
-
-@pytest.mark.parametrize("package", RELEASED_MODULES)
-def test_released_modules_import_under_their_old_names(package):
-    for name in RELEASED_MODULES[package].split():
-        module = importlib.import_module(f"jaxagents.{package}.{name}")
-        assert getattr(getattr(ja, package), name) is module
 
 
 def wrong_imports(package, source):

@@ -1,5 +1,6 @@
 """Making our classes pytrees, for JAX and for Flax's serialisation."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -16,20 +17,26 @@ def one_level(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
     return [(path[0], child) for path, child in pairs if path], structure
 
 
-def serializable(cls: C) -> C:
-    """Has Flax save a registered pytree's children by name. The rest comes from the target."""
+def named_children(node: Any) -> dict[str, Any]:
+    """A node's children, by the names that checkpoints give them."""
+    return {jax.tree_util.keystr((key,), simple=True): x for key, x in one_level(node)[0]}
 
-    def named(node: Any) -> dict[str, Any]:
-        return {jax.tree_util.keystr((key,), simple=True): x for key, x in one_level(node)[0]}
+
+def serializable(cls: C, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> C:
+    """Has Flax save a registered pytree's children by name. The rest comes from the target.
+
+    `upgrade` is given the saved children before they are restored.
+    """
 
     def save(node: Any) -> dict[str, Any]:
-        return serialization.to_state_dict(named(node))
+        return serialization.to_state_dict(named_children(node))
 
     def restore(node: Any, state: dict[str, Any]) -> Any:
-        children = serialization.from_state_dict(named(node), state)
+        state = serialization.to_state_dict(upgrade(state))
+        children = serialization.from_state_dict(named_children(node), state)
         return one_level(node)[1].unflatten(children.values())
 
-    serialization.register_serialization_state(cls, save, restore)
+    serialization.register_serialization_state(cls, save, restore, override=True)
     return cls
 
 

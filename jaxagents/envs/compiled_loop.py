@@ -103,7 +103,7 @@ def evaluate(
     loop = (state._count, carry, evaluation.no_episodes(state.timestep, episodes_per_lane))
     loop, _ = vary_alike((loop, (state.key, state.env_params)))
     loop = jax.lax.while_loop(lambda loop: evaluation.playing(loop[2], max_steps).any(), step, loop)
-    return jax.lax.stop_gradient(loop[2])
+    return jax.lax.stop_gradient(loop[2].result())
 
 
 def _keys(env: BatchedEnv, key: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:

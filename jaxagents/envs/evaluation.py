@@ -10,6 +10,8 @@ from jaxagents._core.masking import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import TimeStep
 from jaxagents.history.fields import Fields
+from jaxagents.history.statistics.totals import Sum
+from jaxagents.history.statistics.tracker import mean_or_nan
 
 
 class Evaluation(NamedTuple):
@@ -27,26 +29,43 @@ class Evaluation(NamedTuple):
     valid: jax.Array
     info: PyTree
 
+    @property
+    def mean_return(self) -> jax.Array:
+        """The mean return of the episodes that ended, or NaN if none did."""
+        return mean_or_nan(self.returns, self.valid)
+
+
+class Tally(NamedTuple):
+    """An `Evaluation` that is under way."""
+
+    returns: Sum
+    lengths: Any
+    valid: Any
+    info: PyTree
+
+    def result(self) -> Evaluation:
+        return Evaluation(self.returns.value, self.lengths, self.valid, self.info)
+
 
 def checked_limits(max_steps: int, episodes_per_lane: int) -> tuple[int, int]:
     max_steps = static_int(max_steps, "max_steps", 1)
     return max_steps, static_int(episodes_per_lane, "episodes_per_lane", 1)
 
 
-def no_episodes(timestep: TimeStep, episodes_per_lane: int) -> Evaluation:
+def no_episodes(timestep: TimeStep, episodes_per_lane: int) -> Tally:
     """The figures before the first step."""
     xp = namespace(timestep.valid)
     row = (timestep.previous_reward, timestep.valid.astype("int32"), timestep.valid, timestep.info)
     blank = jax.tree.map(lambda x: xp.zeros((episodes_per_lane, *x.shape), x.dtype), row)
-    return Evaluation(*blank)
+    return Tally(Sum.of(blank[0]), *blank[1:])
 
 
-def playing(so_far: Evaluation, max_steps: Any) -> Any:
+def playing(so_far: Tally, max_steps: Any) -> Any:
     """The lanes that have episodes left to finish, and steps left to take."""
     return ~so_far.valid[-1] & (so_far.lengths.sum(0) < max_steps)
 
 
-def with_step(so_far: Evaluation, row: Fields, max_steps: Any) -> Evaluation:
+def with_step(so_far: Tally, row: Fields, max_steps: Any) -> Tally:
     """Adds one row of steps to the episode that each lane is in."""
     xp = namespace(so_far.valid)
     current = xp.arange(len(so_far.valid))[:, None] == so_far.valid.sum(0)[None]
@@ -55,8 +74,8 @@ def with_step(so_far: Evaluation, row: Fields, max_steps: Any) -> Evaluation:
         lambda x: xp.broadcast_to(x, (len(current), *x.shape)),
         (row["reward"], row["terminated"] | row["truncated"], row["info"]),
     )
-    return Evaluation(
-        so_far.returns + mask(current, reward),
+    return Tally(
+        so_far.returns.add(mask(current, reward)),
         so_far.lengths + current.astype("int32"),
         so_far.valid | (current & ended),
         where(current, info, so_far.info),

@@ -58,11 +58,11 @@ class HostCollector:
     num_envs: int
     observation_spec: PyTree
     action_spec: PyTree
-    agents: tuple[str, ...] = ()
-    _observation: PyTree = None  # Where the lanes stand, which tells another collector's state.
+    agents: tuple[str, ...]
 
     def __init__(self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None) -> None:
         self._env, self._info_fn, self._stamp = env, info_fn, 0
+        self._observation: PyTree = None  # The latest, to recognise another collector's state.
         self.num_envs, self.agents = env.num_envs, env.agents
         self.observation_spec, self.action_spec = env.observation_spec, env.action_spec
 
@@ -115,13 +115,13 @@ class HostCollector:
         max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
         state = self.init(key, env_params)
         actor = self._actor(state, policy, policy_state)
-        result = evaluation.no_episodes(state.timestep, episodes)
-        while evaluation.playing(result, max_steps).any():
+        so_far = evaluation.no_episodes(state.timestep, episodes)
+        while evaluation.playing(so_far, max_steps).any():
             state, rollout = self._run(state, actor, 1)
             row = jax.tree.map(lambda x: x[0], fields(*rollout))
-            result = evaluation.with_step(result, row, max_steps)
-        evaluation.warn_if_cut(result, max_steps)
-        return _to_device(result)
+            so_far = evaluation.with_step(so_far, row, max_steps)
+        evaluation.warn_if_cut(so_far.result(), max_steps)
+        return _to_device(so_far.result())
 
     def steps_spec(self, state: HostState, policy: Policy, policy_state: PyTree) -> Steps:
         """As `Collector.steps_spec`. It takes no step."""

@@ -7,7 +7,8 @@ from jaxagents.history.packing.features import (
     PackedHistoryFeaturesView,
 )
 from jaxagents.history.packing.pack import pack_history
-from jaxagents.history.statistics import RunningMoments, masked_mean, standardize
+from jaxagents.history.statistics.masked import masked_mean, standardize
+from jaxagents.history.statistics.moments import RunningMoments
 from jaxagents.history.statistics.scaler import ReturnScaler
 from jaxagents.history.statistics.tracker import Episodes, EpisodeTracker
 from jaxagents.history.steps import Steps

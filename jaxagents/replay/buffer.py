@@ -21,7 +21,6 @@ from jaxagents.history.steps import checked_steps
 from jaxagents.replay import edits, intake, shared, storage
 from jaxagents.replay.goals import ReadGoals
 from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
-from jaxagents.replay.priorities import Exponent
 from jaxagents.replay.ring import ReplayState
 from jaxagents.replay.shared import SharedState
 from jaxagents.replay.transitions import Pad, ReadTransitions, Transitions
@@ -277,8 +276,8 @@ class ReplayBuffer:
             found = f"one with share_observations={not self.share_observations}"
         elif (tree is None) != (self.priority_exponent is None):
             found = "one without priorities" if tree is None else "one with priorities"
-        elif tree is not None and tree.exponent != Exponent(self.priority_exponent):
-            found = f"one with priority_exponent={tree.exponent.value}"
+        elif tree is not None and tree.exponent != self.priority_exponent:
+            found = f"one with priority_exponent={tree.exponent}"
         else:
             return
         raise ValueError(mistake("state", f"one from {self}", found, fix))

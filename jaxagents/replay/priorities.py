@@ -13,21 +13,6 @@ from jaxagents._core.pytrees import STATIC, pytree
 _FANOUT = 16
 
 
-@dataclasses.dataclass(frozen=True)
-class Exponent:
-    """What a tree's priorities were raised to. An old pickle does not say, and so matches any."""
-
-    value: float | None = None
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Exponent):
-            return NotImplemented
-        return self.value is None or other.value in (None, self.value)
-
-    def __hash__(self) -> int:
-        return 0
-
-
 @pytree
 @dataclasses.dataclass(frozen=True)
 class Priorities:
@@ -38,7 +23,7 @@ class Priorities:
 
     levels: tuple[jax.Array, ...]
     largest: jax.Array
-    exponent: Exponent = dataclasses.field(default=Exponent(), metadata=STATIC)
+    exponent: float = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def init(cls, size: int, exponent: float) -> Priorities:
@@ -46,7 +31,7 @@ class Priorities:
         while not levels or size > 1:
             size = -(-size // _FANOUT)
             levels.append(jnp.zeros(size * _FANOUT, jnp.float32))
-        return cls(tuple(levels), jnp.float32(1), Exponent(exponent))
+        return cls(tuple(levels), jnp.float32(1), exponent)
 
     @property
     def total(self) -> jax.Array:
@@ -77,7 +62,7 @@ class Priorities:
             slots = slots // _FANOUT
             levels.append(level.at[slots].set(_children(levels[-1], slots).sum(1)))
         largest = jnp.maximum(self.largest, priorities.max(initial=0))
-        return Priorities(tuple(levels), largest, Exponent(exponent))
+        return Priorities(tuple(levels), largest, exponent)
 
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Slots and their probabilities, which are zero if every weight is."""

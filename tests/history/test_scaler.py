@@ -1,3 +1,5 @@
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -5,16 +7,11 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents.history.statistics import scaler as scaling
-from jaxagents.targets.recurrence import solve_forwards
 from tests.oracles import random_steps
 
 
-@pytest.mark.parametrize(("first", "method"), [(None, "sequential"), (0.15, "parallel")])
-def test_the_scaler_equals_a_loop(first, method, x64, monkeypatch):
-    monkeypatch.setattr(scaling, "solve_forwards", lambda link, _: solve_forwards(link, method))
-    # Without its own `jit`, no cached program is reused or left behind.
-    monkeypatch.setattr(scaling, "_running_returns", scaling._running_returns.__wrapped__)
+@pytest.mark.parametrize("first", [None, 0.15])
+def test_the_scaler_equals_a_loop(first, x64):
     steps = random_steps(0, (60, 4), first=first)
     s, totals, seen, expected = jax.device_get(steps), np.zeros(4), [], np.zeros((60, 4))
     for t in range(60):
@@ -57,6 +54,29 @@ def test_rewards_keep_their_scale_until_the_return_varies(reward, valid):
     scaler, rewards = ja.ReturnScaler.init(1).update(steps, 0.9)
     chex.assert_tree_all_finite(scaler)
     np.testing.assert_allclose(rewards, reward if valid else 0)
+
+
+def test_the_first_rewards_of_nearly_equal_lanes_are_clipped():
+    steps = ja.Steps(None, None, [[1.001, 1.002]], [[False, False]])
+    scaler = ja.ReturnScaler.init(2)
+    assert scaler.update(steps, 0.99)[1].tolist() == [[10, 10]]
+    assert scaler.update(steps.replace(reward=-steps.reward), 0.99, clip=3)[1].max() == -3
+    np.testing.assert_allclose(scaler.update(steps, 0.99, clip=None)[1], [[2002, 2004]], rtol=1e-3)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("rows", [1, 1000])
+@pytest.mark.parametrize("discount", [0.99, 1.0])
+def test_the_scale_is_right_after_a_million_step_episode(rows, discount):
+    rewards = np.random.default_rng(0).random(10**6, np.float32)
+    factor = float(np.float32(discount))
+    returns = list(itertools.accumulate(rewards.tolist(), lambda total, x: factor * total + x))
+    rollouts = jax.tree.map(
+        lambda x: x.reshape(-1, rows), ja.Steps(None, None, rewards, rewards < 0)
+    )
+    scaler, _ = jax.lax.scan(lambda s, x: s.update(x, discount), ja.ReturnScaler.init(1), rollouts)
+    found = scaler.moments.mean, scaler.moments.variance
+    np.testing.assert_allclose(found, (np.mean(returns), np.var(returns)), rtol=1e-5)
 
 
 def test_axis_name_pools_the_statistics():

@@ -89,15 +89,30 @@ def test_moments_follow_the_data_late_in_a_run(seen, mean, shift, growth):
     found, count = after_each(start, x), seen + len(x)
     right = (seen * mean + x.sum(dtype=float)) / count
     variance = (seen * (1.69 + (mean - right) ** 2) + ((x - right) ** 2).sum(dtype=float)) / count
-    assert float(found.count) - seen == pytest.approx(len(x), rel=0.02)
-    assert float(found.mean) == pytest.approx(right, abs=0.01 + 1e-5 * abs(mean))
-    assert float(found.variance) == pytest.approx(variance, rel=1e-3)
+    assert float(found.count) == pytest.approx(count, rel=1e-7)
+    assert float(found.mean) == pytest.approx(right, rel=1e-6, abs=1e-8)
+    assert float(found.variance) == pytest.approx(variance, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_moments_are_right_after_sixty_million_single_rows():
+    rng, moments, sums = np.random.default_rng(0), ja.RunningMoments.init(np.zeros(3)), 0
+    for _ in range(60):
+        noise = rng.random(10**6, np.float32)
+        x = np.stack([noise < 0.01, noise, 100 + noise], 1, dtype=np.float32)
+        moments = after_each(moments, x)
+        sums += np.stack([x.sum(0, float), np.square(x, dtype=float).sum(0)])
+    mean, square = sums / 6e7
+    assert moments.count == 6e7
+    np.testing.assert_allclose(moments.mean, mean, rtol=1e-5)
+    np.testing.assert_allclose(moments.variance, square - mean**2, rtol=1e-5)
 
 
 def test_moments_follow_a_constant():
     start = ja.RunningMoments(*map(jnp.float32, (5e5, 100, 0)))
     found = after_each(start, np.full((500_000, 1), 100.3, np.float32))
-    assert float(found.mean) == pytest.approx(100.15, abs=0.01)
+    assert float(found.mean) == pytest.approx(100.15, rel=1e-6)
 
 
 def test_a_tiny_variance_survives_the_first_update():
@@ -110,7 +125,7 @@ def test_moments_may_be_set_with_plain_numbers(count):
     moments = ja.RunningMoments.init(np.zeros(3)).replace(count=count, mean=3, variance=np.ones(3))
     assert moments.normalize(np.full((1, 3), 4)).tolist() == [[1] * 3]
     moments = moments.update(np.ones((2, 3)))
-    chex.assert_trees_all_equal(jax.tree.leaves(moments), [4, np.full(3, 2), np.full(3, 1.5)])
+    assert (moments.count, *moments.mean, *moments.variance) == (4, *[2] * 3, *[1.5] * 3)
 
 
 def test_moments_have_gradients():

@@ -3,18 +3,9 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents._core.methods import dispatch
-from jaxagents.history.statistics import tracker as tracking
-from tests.oracles import METHODS, random_steps
+from tests.oracles import random_steps
 
-
-@pytest.fixture(params=METHODS)
-def update(request, monkeypatch):
-    """`EpisodeTracker.update` with each platform's algorithm, whatever this one is."""
-    monkeypatch.setattr(tracking, "dispatch", lambda _, *args: dispatch(request.param, *args))
-    # Without its own `jit`, no cached program is reused or left behind.
-    monkeypatch.setattr(tracking, "_track", tracking._track.__wrapped__)
-    return jax.jit(lambda tracker, steps: tracker.update(steps))
+update = jax.jit(ja.EpisodeTracker.update)
 
 
 def by_a_loop(state, steps, given):
@@ -31,7 +22,7 @@ def by_a_loop(state, steps, given):
     return report
 
 
-def test_reports_and_stored_leaves_equal_a_loop(update, x64):
+def test_reports_equal_a_loop(x64):
     """Rollouts with and without `is_first` follow each other, as after a change of collector."""
     tracker, state = ja.EpisodeTracker.init(16), np.zeros((3, 16))
     for seed, given in enumerate([0, 1, 1, 1, 0, 0, 1, 0, 1, 1, 0, 0] * 2):
@@ -39,11 +30,10 @@ def test_reports_and_stored_leaves_equal_a_loop(update, x64):
         steps = random_steps(seed, (11, 16), end, hole, first=0.08 if given else None)
         tracker, episodes = update(tracker, steps)
         np.testing.assert_allclose(np.array(episodes), by_a_loop(state, steps, given), atol=1e-5)
-        np.testing.assert_allclose(np.array(jax.tree.leaves(tracker)), state, atol=1e-5)
 
 
 @pytest.mark.optimized
-def test_a_million_small_rewards_add_up(update):
+def test_a_million_small_rewards_add_up():
     time = np.arange(10**6 + 5000)
     reward = np.where(time == len(time) - 9, np.inf, 0.1)
     steps = ja.Steps(None, None, reward, np.isin(time, [10**6 - 1, 10**6 + 9, time[-1]]))
@@ -52,11 +42,23 @@ def test_a_million_small_rewards_add_up(update):
     assert episodes.lengths[episodes.valid].tolist() == [10**6, 10, 4990]
 
 
-def test_a_long_episode_is_rounded_once_a_rollout():
-    steps = ja.Steps(None, None, np.full(1000, 0.1), np.zeros(1000, bool))
-    tracker = jax.lax.fori_loop(0, 999, lambda _, t: t.update(steps)[0], ja.EpisodeTracker.init(1))
-    episodes = tracker.update(steps.replace(terminated=np.arange(1000) == 999))[1]
-    assert episodes.returns[-1] == pytest.approx(1e5, rel=1e-4)
+@pytest.mark.optimized
+@pytest.mark.parametrize("rows", [1, 8, 1000, 250_000])
+def test_a_long_episode_adds_up_however_it_is_cut(rows):
+    rewards = np.stack([np.full(10**6, 0.1), np.random.default_rng(0).random(10**6) ** 9], 1)
+    last = np.broadcast_to(np.arange(10**6)[:, None] == 10**6 - 1, rewards.shape)
+    steps = ja.Steps(None, None, rewards, last)
+    rollouts = jax.tree.map(lambda x: x.reshape(-1, rows, 2), steps)
+    episodes = jax.lax.scan(update, ja.EpisodeTracker.init(2), rollouts)[1]
+    np.testing.assert_allclose(episodes.returns[-1, -1], rewards.sum(0), rtol=1e-6)
+
+
+def test_the_mean_return_is_nan_until_an_episode_ends():
+    steps = ja.Steps(None, None, [[[1, 10], [2, 20], [4, 40]]], [[0, 0, 0]])
+    tracker, episodes = ja.EpisodeTracker.init(3, (2,)).update(steps)
+    np.testing.assert_array_equal(episodes.mean_return, [np.nan, np.nan])
+    episodes = tracker.update(steps.replace(terminated=[[1, 1, 0]]))[1]
+    assert episodes.mean_return.tolist() == [3, 30]
 
 
 def test_a_nan_stays_in_its_episode_and_no_rows_change_nothing():

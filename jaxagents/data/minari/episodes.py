@@ -38,12 +38,6 @@ class EpisodeReader:
             fix = damaged(self.files.metadata_path)
             raise ValueError(mistake(f"data set {dataset.id!r}", expected, found, fix))
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        if "_storage" in attributes:  # A stream that was pickled in format 1.
-            files = EpisodeFiles(attributes.pop("_storage"), attributes.pop("name"))
-            attributes |= {"files": files, "_x64_off": attributes.pop("_rounds"), "_warned": False}
-        vars(self).update(attributes)
-
     def read(
         self, start: int, stop: int, capacity: int, on_episode: Callable[[], Any] = lambda: None
     ) -> Fields:
@@ -152,6 +146,3 @@ def _end_flags(stored: Any, path: str, last: np.ndarray) -> np.ndarray:
         fix = "Record each episode apart, or leave this one out with dataset.filter_episodes."
         raise ValueError(mistake(path, "a flag at the last step only", found, fix))
     return flags
-
-
-Episodes = EpisodeReader  # Its name in format 1.

@@ -12,9 +12,8 @@ from jaxagents._core.masking import where
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
 from jaxagents.envs.host_env import Infos, Layout, Leaves, snapshot
-from jaxagents.envs.host_loop import HostCollector, HostState
+from jaxagents.envs.host_loop import HostCollector
 
-GymnasiumState = HostState  # Pickles name it here.
 _ATTEMPTS = 100
 
 
@@ -26,12 +25,6 @@ class GymnasiumCollector(HostCollector):
 
     def __init__(self, vector_env: Any, *, info_fn: Callable[[Any], PyTree] | None = None) -> None:
         super().__init__(Vector(vector_env), info_fn)
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if "_mode" in attributes:  # Format 1 holds the environment without its adapter.
-            self._env = Vector(attributes["_env"])
-            del vars(self)["_mode"]
 
 
 class Single:

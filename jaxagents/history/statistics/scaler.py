@@ -10,14 +10,12 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_fraction
 from jaxagents._core.checks import check_shape
-from jaxagents._core.masking import mask, spread, where
+from jaxagents._core.masking import mask, where
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike
-from jaxagents.history.statistics.moments import RunningMoments
-from jaxagents.history.statistics.totals import no_totals, rows_for
+from jaxagents.history.statistics.moments import RunningMoments, clipped
+from jaxagents.history.statistics.totals import Sum, carried_into, no_totals, rows_for, running_sum
 from jaxagents.history.steps import Steps, fields_of
-from jaxagents.targets.links import Link
-from jaxagents.targets.recurrence import solve_forwards
 
 
 @pytree
@@ -37,20 +35,29 @@ class ReturnScaler:
     """
 
     moments: RunningMoments
-    _returns: jax.Array
+    _returns: Sum
+
+    def __post_init__(self) -> None:
+        vars(self).update(_returns=Sum.of(self._returns))
 
     @classmethod
     def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> ReturnScaler:
         """`reward_shape` is that of one step's reward. Each entry gets a scale of its own."""
         returns = no_totals(num_lanes, reward_shape)
-        return cls(RunningMoments.init(jnp.zeros_like(returns, shape=returns.shape[1:])), returns)
+        return cls(RunningMoments.init(jnp.zeros(returns.value.shape[1:], float)), returns)
 
     def update(
-        self, steps: Steps, discount: ArrayLike, *, axis_name: Hashable = None
+        self,
+        steps: Steps,
+        discount: ArrayLike,
+        *,
+        clip: float | None = 10.0,
+        axis_name: Hashable = None,
     ) -> tuple[ReturnScaler, jax.Array]:
         """Takes the next `[T, num_lanes]` steps, and gives their rewards on the updated scale.
 
-        Invalid rows give zero. Until `G` has varied, rewards keep their own scale.
+        Invalid rows give zero. Until `G` has varied, rewards keep their own scale. The first few
+        returns can be nearly equal, so the results are at most `clip` in size.
         """
         check_shape(discount, "discount", (), "any one number")
         rows = rows_for(self._returns, steps)
@@ -58,20 +65,20 @@ class ReturnScaler:
         moments = self.moments.update(returns, rows.valid, axis_name=axis_name)
         deviation = jnp.sqrt(jnp.where(moments.variance == 0, 1, moments.variance))
         rewards = mask(rows.valid, rows.reward).astype(returns.dtype) / deviation[None, None]
-        return ReturnScaler(moments, carried), rewards.reshape(steps.reward.shape)
+        return ReturnScaler(moments, carried), clipped(rewards, clip).reshape(steps.reward.shape)
 
 
 @jax.jit
-def _running_returns(carried: jax.Array, rows: Steps, discount: jax.Array) -> tuple[jax.Array, ...]:
-    """Each row's `G`, and each lane's to carry on. It is the targets' recurrence, run forwards."""
-    reward = mask(rows.valid, rows.reward).astype(carried.dtype)
+def _running_returns(before: Sum, rows: Steps, discount: jax.Array) -> tuple[jax.Array, Sum]:
+    """Each row's `G`, and each lane's to carry on, which is that of a blank row at the end."""
+    blank_row = [(0, 1)] + [(0, 0)] * before.value.ndim
+    reward = mask(rows.valid, rows.reward).astype(before.value.dtype)
     decay = where(rows.valid, jnp.full_like(reward, discount), jnp.ones_like(reward))
-    # The carried sum is a row in front, and a blank row at the end takes the sum to carry on.
-    term = jnp.concatenate([carried[None], reward, jnp.zeros_like(carried)[None]])
-    decay = jnp.pad(decay, [(1, 1)] + [(0, 0)] * carried.ndim, constant_values=1)
-    afresh = jnp.pad(rows.valid & (rows.terminated | rows.truncated), [(2, 0), (0, 0)])
+    reward, decay = jnp.pad(reward, blank_row), jnp.pad(decay, blank_row, constant_values=1)
+    afresh = jnp.pad(rows.valid & (rows.terminated | rows.truncated), [(1, 0), (0, 0)])
     if (is_first := fields_of(rows)["is_first"]) is not None:
-        afresh |= jnp.pad(is_first, [(1, 1), (0, 0)])
-    goes_on = spread(~afresh.at[0].set(True), term.shape)
-    returns = solve_forwards(Link(term, decay, goes_on), "auto")
-    return returns[1:-1], returns[-1]
+        afresh |= jnp.pad(is_first, [(0, 1), (0, 0)])
+    # `G - carried` follows the same recurrence, and is small enough to keep each reward's digits.
+    carried = carried_into(afresh, before)
+    returns = carried.add(running_sum(reward + (decay - 1) * carried.value, afresh, decay))
+    return returns.value[:-1], jax.tree.map(lambda x: x[-1], returns)

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.masking import mask, spread
-from jaxagents._core.methods import dispatch
+from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.runs import preceding
-from jaxagents.history.statistics.totals import no_totals, rows_for
+from jaxagents.history.statistics.masked import masked_mean
+from jaxagents.history.statistics.totals import Sum, carried_into, no_totals, rows_for, running_sum
 from jaxagents.history.steps import Steps, fields_of
-from jaxagents.targets.links import Link
-from jaxagents.targets.recurrence import solve_forwards
-
-_LONG = 4096  # Up to this many rows, a plain float32 sum is right to about one part in 10,000.
 
 
 class Episodes(NamedTuple):
@@ -31,6 +27,17 @@ class Episodes(NamedTuple):
     returns: jax.Array
     lengths: jax.Array
     valid: jax.Array
+
+    @property
+    def mean_return(self) -> jax.Array:
+        """The mean return of the episodes that ended, or NaN if none did."""
+        return mean_or_nan(self.returns, self.valid)
+
+
+@jax.jit
+def mean_or_nan(returns: jax.Array, valid: jax.Array) -> jax.Array:
+    """With no episode, a zero would pass for a score."""
+    return jnp.where(valid.any(), masked_mean(returns, valid), jnp.nan)
 
 
 @pytree
@@ -49,15 +56,18 @@ class EpisodeTracker:
     ([6.0], [3])
     """
 
-    _returns: jax.Array
+    _returns: Sum
     _lengths: jax.Array
     _seen_start: jax.Array
+
+    def __post_init__(self) -> None:
+        vars(self).update(_returns=Sum.of(self._returns))
 
     @classmethod
     def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> EpisodeTracker:
         """`reward_shape` is that of one step's reward. Each entry is summed apart."""
         returns = no_totals(num_lanes, reward_shape)
-        return cls(returns, jnp.zeros(len(returns), jnp.int32), jnp.zeros(len(returns), bool))
+        return cls(returns, jnp.zeros(num_lanes, jnp.int32), jnp.zeros(num_lanes, bool))
 
     def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
         """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
@@ -75,45 +85,23 @@ def _track(
     done: jax.Array,
     is_first: jax.Array | None,
 ) -> tuple[EpisodeTracker, Episodes]:
-    reward, ends = mask(valid, reward).astype(before._returns.dtype), valid & done
+    reward, ends = mask(valid, reward).astype(before._returns.value.dtype), valid & done
     if not len(valid):
         return before, Episodes(reward, valid.astype(jnp.int32), ends)
     after_end = preceding(ends, False)
     starts = after_end if is_first is None else is_first
     afresh = after_end | starts
 
-    returns = _running_sum(reward, afresh)
+    carried = carried_into(afresh, before)
+    returns = carried._returns.add(running_sum(reward, afresh))
     # An episode has at most one start, so one sum counts both: steps, and starts in the last bit.
-    counts = _running_sum(2 * valid.astype(jnp.uint32) + starts.astype(jnp.uint32), afresh)
-    lengths, seen_start = (counts // 2).astype(jnp.int32), counts % 2 == 1
+    counts = running_sum(2 * valid.astype(jnp.uint32) + starts.astype(jnp.uint32), afresh)
+    lengths = carried._lengths + (counts // 2).astype(jnp.int32)
+    seen_start = carried._seen_start | (counts % 2 == 1)
 
-    # What was carried in is added last, so that a large total is rounded once a rollout.
-    time = jnp.arange(len(valid))[:, None]
-    carries_on = time < jnp.where(afresh, time, len(valid)).min(0, keepdims=True)
-    carried = mask(carries_on, jax.tree.map(lambda x: x[None], before))
-    returns, lengths = returns + carried._returns, lengths + carried._lengths
-    seen_start |= carried._seen_start
-
-    after = mask(~ends[-1], EpisodeTracker(returns[-1], lengths[-1], seen_start[-1]))
+    last = jax.tree.map(itemgetter(-1), EpisodeTracker(returns, lengths, seen_start))
+    after = mask(~ends[-1], last)
     if is_first is None:  # Then the first valid row of an idle lane is a start too.
         seen_start |= (before._lengths == 0)[None] & (lengths > 0)
         after = dataclasses.replace(after, _seen_start=seen_start[-1] | ends[-1])
-    return after, mask(ends & seen_start, Episodes(returns, lengths, ends))
-
-
-def _running_sum(x: jax.Array, afresh: jax.Array) -> jax.Array:
-    goes_on = spread(~afresh & preceding(jnp.ones_like(afresh), False), x.shape)
-    link = Link(x, jnp.ones((), x.dtype), goes_on)
-    if x.shape[1:] == (1,):  # XLA vectorises along the last axis.
-        link = link.map(jnp.ravel)
-    in_blocks = partial(solve_forwards, method="parallel")
-    return dispatch("auto", _one_by_one, in_blocks, link).reshape(x.shape)
-
-
-def _one_by_one(link: Link) -> jax.Array:
-    """Added one by one, a million float32s are off by 1%. So what rounding lost is summed too."""
-    sums = solve_forwards(link, "sequential")
-    if len(sums) <= _LONG or sums.dtype != jnp.float32:
-        return sums
-    lost = link.term - (sums - mask(link.goes_on, preceding(sums)))
-    return sums + solve_forwards(link._replace(term=mask(jnp.isfinite(lost), lost)), "sequential")
+    return after, mask(ends & seen_start, Episodes(returns.value, lengths, ends))

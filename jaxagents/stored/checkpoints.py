@@ -1,0 +1,133 @@
+"""`restore`: an Orbax checkpoint of any release, checked against the tree that it is to fill."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core.casts import cast
+from jaxagents._core.errors import mistake, named_leaves, require_concrete
+from jaxagents._core.keys import is_key
+from jaxagents._core.pytrees import named_children, one_level
+from jaxagents._core.types import PyTree, Tree
+from jaxagents.stored.layouts import STATES
+
+_SAME_SETTINGS = "Make `like` with the settings of the program that saved it."
+
+
+def restore(path: str | os.PathLike[str], like: Tree) -> Tree:
+    """Opens an Orbax checkpoint that any release wrote, and brings its states up to date.
+
+    Host only. Another structure or shape is refused by its path, as is a value that the dtype in
+    `like` cannot hold.
+
+    Args:
+        path: The folder that a checkpointer wrote. Or a `CheckpointManager`'s, for its latest
+            step; or that of one step.
+        like: A tree like the saved one, such as a fresh state, or its `jax.eval_shape`. It gives
+            the containers, the static settings, and each leaf's dtype and devices.
+    """
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    require_concrete(like, "restore", "Restore first, and pass the result in.")
+    folder = _tree_folder(path)
+    models = {_names(at): leaf for at, leaf in jax.tree.leaves_with_path(like)}
+
+    def how_to_read(at: Any, saved: Any) -> Any:
+        model: Any = models.get(_names(at))
+        if isinstance(saved, ocp.metadata.StringMetadata):
+            return ocp.RestoreArgs(str)
+        sharding = getattr(model, "sharding", None)
+        if sharding and (model.shape, model.dtype) == (saved.shape, saved.dtype):
+            return ocp.ArrayRestoreArgs(sharding=sharding)  # Each device reads its own part.
+        return ocp.RestoreArgs(np.ndarray)
+
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        layout = checkpointer.metadata(folder).item_metadata.tree
+        options = jax.tree.map_with_path(how_to_read, layout)
+        saved = checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=options))
+    return _filled(like, saved, "like")
+
+
+def _tree_folder(path: str | os.PathLike[str]) -> Any:
+    """The folder of one saved tree: `path`, or the only one in it or in its latest step."""
+    import orbax.checkpoint as ocp
+    from etils import epath  # Orbax's paths, which may be in a cloud's storage.
+
+    folder = epath.Path(path if "://" in os.fspath(path) else os.path.abspath(path))
+    if not folder.is_dir():
+        raise FileNotFoundError(mistake("path", "a checkpoint's folder", f"none at {folder}"))
+    if (folder / "_METADATA").exists():
+        return folder
+    trees = [file.parent for file in folder.glob("*/_METADATA")]
+    # Orbax lists only the steps that it finished writing.
+    steps = (
+        []
+        if (folder / "_CHECKPOINT_METADATA").exists()
+        else ocp.utils.checkpoint_steps_paths(folder)
+    )
+    if steps:
+        return _tree_folder(
+            max(steps, key=lambda step: ocp.step.step_from_checkpoint_name(step.name))
+        )
+    if len(trees) != 1:
+        found = ", ".join(sorted(map(str, trees))) or f"none in {folder}"
+        fix = "Pass the folder that holds its _METADATA file."
+        raise ValueError(mistake("path", "one tree that Orbax saved", found, fix))
+    return trees[0]
+
+
+def _names(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _filled(like: PyTree, saved: PyTree, path: str) -> PyTree:
+    """`like`, with the arrays that were saved as plain dicts and lists."""
+    if jax.tree_util.all_leaves([like]):
+        return _leaf(like, saved, path)
+    if jax.tree_util.all_leaves([saved]):
+        due = f"a {type(like).__name__}" if jax.tree.leaves(like) else repr(like)
+        raise ValueError(mistake(path, f"{due} in the checkpoint", "an array", _SAME_SETTINGS))
+    fields = named_children(saved)
+    for cls, upgrade in STATES.items():
+        if isinstance(like, cls):
+            fields = upgrade(fields)
+    children, structure = one_level(like)
+    filled = [
+        _filled(child, fields.pop(_names([key])[0], None), f"{path}{key}")
+        for key, child in children
+    ]
+    if extra := [name for name, _ in named_leaves(fields, path)]:
+        found = f"{extra[0]} in the checkpoint too"
+        raise ValueError(mistake(path, "only its own fields", found, _SAME_SETTINGS))
+    return structure.unflatten(filled)
+
+
+def _leaf(like: Any, saved: Any, path: str) -> Any:
+    if not (hasattr(like, "dtype") or isinstance(like, int | float | str)):
+        fix = "Pass the states that were saved, such as a HostReplay's `state`."
+        raise TypeError(mistake(path, "an array", type(like).__name__, fix))
+    if isinstance(like, str) and isinstance(saved, str):
+        return saved
+    if isinstance(like, str) or not hasattr(saved, "dtype"):
+        due = "text" if isinstance(like, str) else "an array"
+        found = f"a {type(saved).__name__}" if jax.tree.leaves(saved) else None
+        raise ValueError(mistake(path, f"{due} in the checkpoint", found, _SAME_SETTINGS))
+
+    saved = jax.random.key_data(saved) if is_key(saved) else saved
+    model = like if hasattr(like, "dtype") else np.asarray(like)
+    if holds_keys := jnp.issubdtype(model.dtype, jax.dtypes.prng_key):
+        model = jax.eval_shape(jax.random.key_data, like)
+    if saved.shape != model.shape:
+        due = f"shape {model.shape} in the checkpoint"
+        raise ValueError(mistake(path, due, saved.shape, _SAME_SETTINGS))
+    if saved.dtype != model.dtype:
+        saved = cast(np.asarray(saved), model.dtype, path, f"It was saved as {saved.dtype}.")
+    if holds_keys:
+        saved = jax.random.wrap_key_data(saved, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+
+    if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return jax.device_put(saved, like.sharding)
+    return np.asarray(saved) if isinstance(like, np.ndarray) else type(like)(saved)

@@ -1,0 +1,82 @@
+"""How each class's fields have changed from one format to the next.
+
+An upgrade takes the fields as any format stored them, by name, and gives today's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxagents.data.minari.episodes import EpisodeReader
+from jaxagents.data.minari.files import EpisodeFiles
+from jaxagents.envs.suites.gymnasium import GymnasiumCollector, Vector
+from jaxagents.history import EpisodeTracker, ReturnScaler, RunningMoments
+from jaxagents.history.statistics.totals import Sum
+from jaxagents.replay.priorities import Priorities
+
+Stored = dict[str, Any]
+
+
+def _moments(fields: Stored) -> Stored:
+    """Until format 3, the figures were plain floats."""
+    if "count" not in fields:
+        return fields
+    return {f"_{name}": Sum.of(x) for name, x in fields.items()}
+
+
+def _lane_totals(fields: Stored) -> Stored:
+    """Until format 3, so was each lane's return."""
+    if not hasattr(fields.get("_returns"), "shape"):
+        return fields
+    return fields | {"_returns": Sum.of(fields["_returns"])}
+
+
+class Exponent:
+    """Format 2 kept a replay's exponent in one of these. Format 1 kept none, and so fits any."""
+
+    value: float | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return self.value is None or other == self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _priorities(fields: Stored) -> Stored:
+    exponent = fields.get("exponent", Exponent())
+    if isinstance(exponent, Exponent) and exponent.value is not None:
+        exponent = exponent.value
+    return fields | {"exponent": exponent}
+
+
+def _gymnasium_collector(fields: Stored) -> Stored:
+    """Format 1 held the environment without its adapter."""
+    fields = {"agents": (), "_observation": None} | fields
+    if fields.pop("_mode", None) is not None:
+        fields["_env"] = Vector(fields["_env"])
+    return fields
+
+
+def _minari_reader(fields: Stored) -> Stored:
+    """In format 1, a stream read from Minari's storage itself."""
+    if "_storage" not in fields:
+        return fields
+    files = EpisodeFiles(fields.pop("_storage"), fields.pop("name"))
+    return {"files": files, "_x64_off": fields.pop("_rounds"), "_warned": False} | fields
+
+
+# Those whose arrays changed, in pickles and in checkpoints alike.
+STATES: dict[type, Callable[[Stored], Stored]] = {
+    RunningMoments: _moments,
+    EpisodeTracker: _lane_totals,
+    ReturnScaler: _lane_totals,
+}
+# Those whose change only a pickle can show.
+OBJECTS: dict[type, Callable[[Stored], Stored]] = {
+    Priorities: _priorities,
+    GymnasiumCollector: _gymnasium_collector,
+    EpisodeReader: _minari_reader,
+}

@@ -1,0 +1,85 @@
+"""The names in pickles: today's are public, and those of earlier formats lead to today's code."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+from jaxagents._core.pytrees import serializable
+from jaxagents.stored import layouts
+
+# A name that several of these export pickles under the first.
+_PUBLIC = ["", ".data", ".envs", ".history", ".specs", ".specs.array_spec", ".specs.tensor_spec"]
+
+# Each module that a pickle may name in vain, with what it held and where that is now.
+_MOVED = {
+    "data.array_dataset": {
+        "data.iterators.array_dataset": "ArrayDataset ArrayIterator _Empty _Plan"
+    },
+    "data.iterators": {"data": "dataset_iterator get_next has_next"},
+    "data.minari_reading": {"data.minari.reading": "from_minari stream_minari _Chunks"},
+    "data.minari_writing": {"data": "to_minari"},
+    "data.priorities": {"replay.priorities": "Priorities"},
+    "data.replay": {"data": "ReplayBuffer ReplaySample", "replay.index": "Indices"},
+    "data.ring": {"data": "ReplayState"},
+    "data.shuffling": {"data": "minibatches"},
+    "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
+    "envs.gymnax_collector": {"envs": "GymnaxCollector"},
+    "history.packed": {
+        "history": "FeatureUnavailableError PackedHistoryFeatures PackedHistoryFeaturesView"
+    },
+    "history.packing": {"history": "pack_history"},
+    "history.statistics": {"history": "RunningMoments masked_mean standardize"},
+    "history.tracker": {"history": "EpisodeTracker Episodes"},
+    "replay.priorities": {"stored.layouts": "Exponent"},
+    "specs.pbtxt": {"specs.tensor_spec": "from_pbtxt_file to_pbtxt_file"},
+    "specs.protos": {"specs.tensor_spec": "from_packed_proto from_proto to_proto"},
+    "specs.registration": {"specs.tree_key": "_TreeKey"},
+}
+_RENAMED = {
+    "data.minari_episodes:Episodes": "data.minari.episodes:EpisodeReader",
+    "envs.gymnasium_collector:GymnasiumState": "envs.host_loop:HostState",
+}
+
+
+def install() -> None:
+    """Runs once, when the rest of jaxagents has been imported."""
+    for suffix in _PUBLIC:
+        _publish(importlib.import_module(f"jaxagents{suffix}"))
+
+    today = _RENAMED | {
+        f"{old}:{name}": f"{new}:{name}"
+        for old, places in _MOVED.items()
+        for new, names in places.items()
+        for name in names.split()
+    }
+    for old, new in today.items():
+        module, name = f"jaxagents.{old}".split(":")
+        holder = sys.modules.setdefault(module, ModuleType(module))
+        setattr(holder, name, resolve_name(f"jaxagents.{new}"))
+
+    for cls, upgrade in (layouts.STATES | layouts.OBJECTS).items():
+        _upgrade_on_load(cls, upgrade)
+    for cls, upgrade in layouts.STATES.items():
+        serializable(cls, upgrade)
+
+
+def _publish(module: ModuleType) -> None:
+    """Has the module's exports pickle under its name, so that their files are free to move."""
+    public = {f"jaxagents{suffix}" for suffix in _PUBLIC}
+    for name in module.__all__:
+        export = getattr(module, name)
+        if getattr(export, "__qualname__", None) == name and export.__module__ not in public:
+            if inspect.isclass(export):  # `get_type_hints` would look for their names in `module`.
+                export.__annotations__ = inspect.get_annotations(export, eval_str=True)
+            export.__module__ = module.__name__
+
+
+def _upgrade_on_load(cls: Any, upgrade: Callable[[layouts.Stored], layouts.Stored]) -> None:
+    def load(self: Any, fields: layouts.Stored) -> None:
+        vars(self).update(upgrade(fields))
+
+    cls.__setstate__ = load
