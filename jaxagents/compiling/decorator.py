@@ -3,18 +3,17 @@
 import functools
 import inspect
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from jaxagents._core.errors import mistake
 from jaxagents.compiling import lifting
 from jaxagents.compiling.jitted import Jitted, check_options
+from jaxagents.compiling.programs import Programs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Owners that allow no weak reference, such as named tuples, are kept alive: this many at most.
-_MAX_PINNED_OWNERS = 32
+_FIX = "Pass what changes as an argument, or keep it in an nnx.Variable of an nnx.Module."
 
 
 @overload
@@ -25,8 +24,9 @@ def function_in_tf1(*args: Any, **options: Any) -> Any:
     """Returns a decorator that applies `jax.jit` with `options`. It also works bare.
 
     Flax NNX objects, as the method's owner or among the arguments, are read afresh at each call
-    and updated in place. Any other owner is read once, like a closure, and a method that changes
-    it raises `TypeError`. Argument numbers in `options` don't count `self`.
+    and updated in place. What else it names, of its owner, closure or globals, is compiled in, and
+    compiled again when it changes. A method that changes a plain owner raises `TypeError`.
+    Argument numbers in `options` don't count `self`.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -63,40 +63,30 @@ def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[
         return types.MethodType(_method(type(function).__call__, options), function)
     if next(iter(inspect.signature(function).parameters), None) in ("self", "cls"):
         return _method(function, options)
-    jitted = Jitted(function, options, is_method=False)
+    programs = _programs(function, options, is_method=False)
     # JAX does not trace what a partial has bound, so that is guarded like a method's owner.
     owner = function if isinstance(function, functools.partial) else None
 
     @functools.wraps(function, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        return jitted(owner, args, kwargs)
+        return programs.of(function, args)(owner, args, kwargs)
 
     return compiled
 
 
 def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """Compiles `function(self, ...)`: once for all NNX owners, and once for each other owner."""
-    shared = Jitted(function, options, is_method=True)
-    # Keyed by identity and kept here: owners may be unhashable, frozen, copied or pickled.
-    per_owner: dict[int, Jitted] = {}
-    pinned: list[Any] = []
-
-    def jitted_for(owner: Any) -> Jitted:
-        if lifting.is_nnx(owner):
-            return shared
-        if id(owner) not in per_owner:
-            per_owner[id(owner)] = Jitted(function, options, is_method=True)
-            try:
-                weakref.finalize(owner, per_owner.pop, id(owner))
-            except TypeError:
-                pinned.append(owner)
-                if len(pinned) > _MAX_PINNED_OWNERS:
-                    del per_owner[id(pinned.pop(0))]
-        return per_owner[id(owner)]
+    """Compiles `function(self, ...)`: once for a class of NNX owners, and for each other owner."""
+    programs = _programs(function, options, is_method=True)
 
     @functools.wraps(function, updated=())
     def compiled(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return jitted_for(owner)(owner, args, kwargs)
+        method = types.MethodType(function, type(owner) if lifting.is_nnx(owner) else owner)
+        return programs.of(method, args)(owner, args, kwargs)
 
     lifting.COMPILED_METHODS.add(compiled)
     return compiled
+
+
+def _programs(function: Any, options: dict[str, Any], is_method: bool) -> Programs[Jitted]:
+    name = getattr(function, "__name__", type(function).__name__)
+    return Programs(functools.partial(Jitted, function, options, is_method), name, _FIX)

@@ -11,6 +11,7 @@ import jax
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents.compiling import lifting
 from jaxagents.compiling.guard import unchanged
+from jaxagents.compiling.programs import Source
 
 _SHAPES = "JAX compiles once for each shape: pad to one, or see jax.export.symbolic_shape."
 _CONTROL_FLOW = "JAX converts no Python control flow: use jax.lax.cond, scan and while_loop."
@@ -34,12 +35,13 @@ _CALL: ContextVar[tuple[Any, lifting.Originals | None]] = ContextVar("call")
 
 
 def check_options(options: dict[str, Any]) -> None:
-    """Refuses the options of `tf.function`, naming what JAX has instead."""
+    """Refuses what `jax.jit` would. For an option of `tf.function`, it names what JAX has."""
     for name in options:
         if name in _TENSORFLOW_OPTIONS:
             found = f"TensorFlow's {name}"
             fix = _TENSORFLOW_OPTIONS[name]
             raise TypeError(mistake("function_in_tf1", "options of jax.jit", found, fix))
+    inspect.signature(jax.jit).bind(None, **options)
 
 
 def _shifted(options: dict[str, Any]) -> dict[str, Any]:
@@ -60,9 +62,9 @@ class Jitted:
     """A compiled function. It holds no owner, so that it keeps none alive."""
 
     def __init__(
-        self, function: Callable[..., Any], options: dict[str, Any], is_method: bool
+        self, function: Callable[..., Any], options: dict[str, Any], is_method: bool, source: Source
     ) -> None:
-        name = getattr(function, "__name__", type(function).__name__)
+        name = source.name
 
         def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             owner, originals = _CALL.get()
@@ -72,11 +74,12 @@ class Jitted:
             def run(owner: Any, args: Any, kwargs: Any) -> Any:
                 return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
 
-            if state is None or originals is None:
-                with unchanged(name, roots, []):
-                    return run(owner, args, kwargs), None
-            with unchanged(name, roots + originals.named_arguments(), originals.nodes):
-                return originals.run_on_copies(state, run, args, kwargs)
+            with source.tracing():
+                if state is None or originals is None:
+                    with unchanged(name, roots, []):
+                        return run(owner, args, kwargs), None
+                with unchanged(name, roots + originals.named_arguments(), originals.nodes):
+                    return originals.run_on_copies(state, run, args, kwargs)
 
         # jax.jit reads the signature to match argument numbers with names.
         parameters = list(inspect.signature(function).parameters.values())

@@ -62,7 +62,7 @@ class _Placeholder:
     index: int
 
 
-def _take_out(tree: PyTree, objects: list[Any]) -> PyTree:
+def take_out(tree: PyTree, objects: list[Any], is_leaf: Callable[[Any], bool] = is_nnx) -> PyTree:
     """Moves the NNX objects in `tree` to the end of `objects`."""
 
     def take(leaf: Any) -> Any:
@@ -71,10 +71,10 @@ def _take_out(tree: PyTree, objects: list[Any]) -> PyTree:
         objects.append(traced_copy(leaf))
         return _Placeholder(len(objects) - 1)
 
-    return jax.tree.map(take, tree, is_leaf=is_nnx)
+    return jax.tree.map(take, tree, is_leaf=is_leaf)
 
 
-def _put_back(tree: PyTree, objects: list[Any]) -> PyTree:
+def put_back(tree: PyTree, objects: list[Any]) -> PyTree:
     return jax.tree.map(
         lambda leaf: objects[leaf.index] if isinstance(leaf, _Placeholder) else leaf,
         tree,
@@ -153,11 +153,9 @@ class Originals:
         }
         token = _COPIES.set(_COPIES.get({}) | stand_ins)
         try:
-            result = run(
-                self.owner if owner is None else owner, *_put_back((args, kwargs), objects)
-            )
+            result = run(self.owner if owner is None else owner, *put_back((args, kwargs), objects))
             outputs: list[Any] = []
-            result = _take_out(result, outputs)
+            result = take_out(result, outputs)
         finally:
             _COPIES.reset(token)
 
@@ -186,7 +184,7 @@ class Originals:
             self.nodes[index].set_raw_value(value)
         with nnx.merge_context(_TAG, False) as merging:
             outputs = merging.unflatten(*changes.graph)
-        return _put_back(result, outputs) if outputs else result
+        return put_back(result, outputs) if outputs else result
 
 
 @contextlib.contextmanager
@@ -196,7 +194,7 @@ def lifted(owner: Any, args: Any, kwargs: Any) -> Iterator[tuple[Originals, Stat
 
     owner = traced_copy(owner)
     objects: list[Any] = []
-    bare_args, bare_kwargs = _take_out((args, kwargs), objects)
+    bare_args, bare_kwargs = take_out((args, kwargs), objects)
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as splitting:
             graph = (owner if is_nnx(owner) else None, objects)

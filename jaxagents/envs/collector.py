@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
-from types import CellType
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import jax
@@ -14,11 +13,13 @@ from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
 from jaxagents._core.types import PyTree, Tree
+from jaxagents.compiling.programs import Programs, Source
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.batched import BatchedEnv
 from jaxagents.envs.compiled_loop import CollectorState
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.policy import Policy, check_policy
+from jaxagents.envs.policy import Policy, policy_programs
+from jaxagents.envs.policy_state import Carried, split
 from jaxagents.envs.resets import Resets
 from jaxagents.history import Steps
 
@@ -67,25 +68,25 @@ class Collector:
         self.action_spec = specs.from_spec(action_spec)
         options = (max_episode_steps, info_fn, resets, env_params_axes, self._final_observation)
         self._env = BatchedEnv(reset, step, self.num_envs, *options)
-        self._compile(None)
+        self._seen_spec: PyTree = None
 
     @property
     def observation_spec(self) -> PyTree:
         """One lane's observation, as of the last `init`. Call that first if it needs parameters."""
-        if self._seen_spec.cell_contents is None:
+        if self._seen_spec is None:
             try:
                 jax.eval_shape(lambda: self.init(jax.random.key(0)))
             except (AttributeError, TypeError) as error:
                 fix = "If the environment needs parameters, call init(key, env_params) first."
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
-        return _true_spec(self._seen_spec.cell_contents, self._declared_spec)
+        return _true_spec(self._seen_spec, self._declared_spec)
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
         """Starts an episode in every lane."""
         if env_params is None:  # A copy, since the state may be donated.
             env_params = jax.tree.map(_copy, self._default_params)
-        state = self._start(as_key(key, "key"), env_params)
-        self._seen_spec.cell_contents = jax.tree.map(
+        state = self._loops(key).start(as_key(key, "key"), env_params)
+        self._seen_spec = jax.tree.map(
             lambda x: specs.TensorSpec(x.shape[1:], x.dtype), state.timestep.observation
         )
         return state.replace(env_params=env_params)
@@ -96,12 +97,15 @@ class Collector:
         """Takes `num_steps` in every lane: `(state, policy_state, steps)`, `[num_steps, num_envs]`.
 
         `policy(policy_state, timestep, key) -> (policy_state, action, extras)` sees all lanes.
-        This is jitted, once for each `policy`: what that closes over is read once, so whatever
-        changes belongs in `policy_state`.
+        It is compiled, and compiled again if a value that it names changes, so keep what changes
+        often in `policy_state`. NNX objects there are updated in place.
         """
-        check_policy(policy)
         check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
-        return self._collect(state, policy, policy_state, static_int(num_steps, "num_steps", 1))
+        carried = Carried(policy_state)
+        collect, _ = self._loops(state).policies.of(policy, (state, policy_state))
+        state, changed, steps = collect(state, carried.plain, static_int(num_steps, "num_steps", 1))
+        carried.update(changed)
+        return state, carried.hand_back(), steps
 
     def evaluate(
         self,
@@ -129,11 +133,10 @@ class Collector:
         >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
         [[3.0, 6.0]]
         """
-        check_policy(policy)
         max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
-        result = self._evaluate(
-            self.init(key, env_params), policy, policy_state, episodes, max_steps
-        )
+        state = self.init(key, env_params)
+        _, evaluate = self._loops(state).policies.of(policy, (state, policy_state))
+        result = evaluate(state, split(policy_state)[0], episodes, max_steps)
         evaluation.warn_if_cut(result, max_steps)
         return result
 
@@ -141,23 +144,38 @@ class Collector:
         """What `collect` would give for one step, as `[1, num_envs]` `ShapeDtypeStruct`s."""
         return jax.eval_shape(lambda s, p: self.collect(s, policy, p, 1)[2], state, policy_state)
 
-    def _compile(self, seen_spec: PyTree) -> None:
-        env = self._env
-        if env.resets != "eager":  # These are traced several times, which `jit` remembers.
-            env = dataclasses.replace(env, reset=jax.jit(env.reset), step=jax.jit(env.step))
-        fixed = (env, self.action_spec)
-        self._start = jax.jit(partial(compiled_loop.start, *fixed))
-        self._collect = jax.jit(partial(compiled_loop.collect, *fixed), static_argnums=(1, 3))
-        self._evaluate = jax.jit(partial(compiled_loop.evaluate, *fixed), static_argnums=(1, 3))
-        self._seen_spec = CellType(seen_spec)  # In a cell, `function_in_tf1` lets `init` set it.
+    @cached_property
+    def _loops(self) -> "Callable[[PyTree], _Loops]":
+        """Gives the compiled loops to call with some arguments."""
+        functions = {name: getattr(self._env, name) for name in ("reset", "step", "info_fn")}
+        build = partial(_Loops, self._env, self.action_spec)
+        programs = Programs(build, "the environment", "Keep what changes in env_params.")
+        return partial(programs.of, functions)
 
     def __getstate__(self) -> dict[str, Any]:
-        compiled = dict.fromkeys(("_start", "_collect", "_evaluate"))
-        return vars(self) | compiled | {"_seen_spec": self._seen_spec.cell_contents}
+        return {name: x for name, x in vars(self).items() if name != "_loops"}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._compile(attributes["_seen_spec"])
+
+class _Loops:
+    """An environment's compiled start, and its compiled `(collect, evaluate)` for each policy."""
+
+    def __init__(self, env: BatchedEnv, action_spec: PyTree, source: Source) -> None:
+        def traced(name: str) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                with source.tracing() as functions:
+                    return functions[name](*args)
+
+            # Lazy resets trace it several times, which `jit` remembers.
+            return call if env.resets == "eager" else jax.jit(call)
+
+        fixed = dataclasses.replace(env, reset=traced("reset"), step=traced("step")), action_spec
+        self.start = jax.jit(partial(compiled_loop.start, *fixed))
+        self.policies = policy_programs(
+            lambda policy: [
+                jax.jit(partial(loop, *fixed, policy), static_argnums=2)
+                for loop in (compiled_loop.collect, compiled_loop.evaluate)
+            ]
+        )
 
 
 def spec_of(values: PyTree, declared: PyTree = None) -> PyTree:

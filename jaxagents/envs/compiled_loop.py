@@ -10,10 +10,12 @@ from jaxagents import specs
 from jaxagents._core.loops import scan, vary_alike
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
+from jaxagents.compiling.programs import Source
 from jaxagents.envs import evaluation
 from jaxagents.envs.batched import BatchedEnv, cast_like
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.policy import Policy, TimeStep, act, first_timestep, next_timestep
+from jaxagents.envs.policy import TimeStep, act, first_timestep, next_timestep
+from jaxagents.envs.policy_state import changed_leaves
 from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, from_fields
 
@@ -54,15 +56,18 @@ def start(env: BatchedEnv, action_spec: PyTree, key: jax.Array, params: PyTree) 
 def collect(
     env: BatchedEnv,
     action_spec: PyTree,
+    policy: Source,
     state: CollectorState,
-    policy: Policy,
     policy_state: PyTree,
     num_steps: int,
-) -> tuple[CollectorState, PyTree, Steps]:
-    """The work of `Collector.collect`."""
+) -> tuple[CollectorState, dict[int, jax.Array], Steps]:
+    """The work of `Collector.collect`. Of `policy_state`, it returns the leaves that change."""
+    changed: set[int] = set()
 
     def step(carry: Any, keys: Any) -> tuple[Any, Fields]:
+        before = jax.tree.leaves(carry[-1])  # Taken first, as a policy may edit its state in place.
         carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
+        changed.update(changed_leaves(before, carry[-1]))
         # Without this, XLA works the step out again for each array that it fills.
         lanes, row = jax.lax.optimization_barrier((carry[:-1], row))
         return (*lanes, carry[-1]), row
@@ -77,14 +82,15 @@ def collect(
     steps = from_fields(rows | {"is_first": is_first, "valid": jnp.ones_like(ended)})
     count = state._count + num_steps
     state = CollectorState(env_state, state.env_params, timestep, state.key, count, elapsed)
-    return state, policy_state, steps
+    leaves = jax.tree.leaves(policy_state)
+    return state, {place: leaves[place] for place in changed}, steps
 
 
 def evaluate(
     env: BatchedEnv,
     action_spec: PyTree,
+    policy: Source,
     state: CollectorState,
-    policy: Policy,
     policy_state: PyTree,
     episodes_per_lane: int,
     max_steps: jax.Array,
@@ -113,7 +119,7 @@ def _keys(env: BatchedEnv, key: jax.Array, count: jax.Array) -> tuple[jax.Array,
 
 
 def _step(
-    env: BatchedEnv, action_spec: PyTree, params: PyTree, policy: Policy, carry: Any, keys: Any
+    env: BatchedEnv, action_spec: PyTree, params: PyTree, policy: Source, carry: Any, keys: Any
 ) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
     policy_state, action, extras = act(policy, policy_state, timestep, keys[0], action_spec)

@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -15,12 +16,13 @@ from jaxagents._core.errors import mistake, require_concrete, static_int
 from jaxagents._core.keys import as_key
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
+from jaxagents.compiling.programs import Programs
 from jaxagents.envs import evaluation
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.host_actor import Actor
+from jaxagents.envs.host_actor import Actor, compile_policy
 from jaxagents.envs.host_env import HostEnv
 from jaxagents.envs.host_rollout import Rollout, fields
-from jaxagents.envs.policy import Policy, TimeStep, act, check_policy, first_timestep
+from jaxagents.envs.policy import Policy, TimeStep, first_timestep, policy_programs
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, from_fields
 
@@ -99,7 +101,7 @@ class HostCollector:
         """As `Collector.collect`."""
         actor = self._actor(state, policy, policy_state)
         state, rollout = self._run(state, actor, static_int(num_steps, "num_steps", 1))
-        return state, actor.policy_state, _to_steps(*rollout)
+        return state, actor.state.hand_back(), _to_steps(*rollout)
 
     def evaluate(
         self,
@@ -126,27 +128,32 @@ class HostCollector:
     def steps_spec(self, state: HostState, policy: Policy, policy_state: PyTree) -> Steps:
         """As `Collector.steps_spec`. It takes no step."""
 
-        def row(now: TimeStep, policy_state: PyTree, key: jax.Array) -> Steps:
-            _, action, extras = act(policy, policy_state, now, key, self.action_spec)
+        def row(now: TimeStep, policy_state: PyTree) -> Steps:
+            compiled = self._programs.of(policy, now)
+            action, extras = Actor(compiled, policy_state, state.key)(0, _arguments(now))
             own: Fields = dict.fromkeys(FLAGS, now.valid)
             own |= dict.fromkeys(("observation", "next_observation"), now.observation)
             own |= dict(action=action, reward=now.previous_reward, extras=extras, info=now.info)
             return from_fields(jax.tree.map(lambda x: x[None], own))
 
-        check_policy(policy)
-        return jax.eval_shape(row, state.timestep, policy_state, state.key)
+        return jax.eval_shape(row, state.timestep, policy_state)
+
+    @cached_property
+    def _programs(self) -> Programs[Any]:
+        return policy_programs(partial(compile_policy, self.action_spec))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_programs"}
 
     def _actor(self, state: HostState, policy: Policy, policy_state: PyTree) -> Actor:
         require_concrete((state.key, policy_state), type(self).__name__, _TRACEABLE)
-        check_policy(policy)
         if state._stamp != self._stamp or not self._stands_at(state.timestep.observation):
             raise ValueError(mistake("state", "this collector's latest", "another", _STALE))
-        return Actor(policy, policy_state, self.action_spec, state.key)
+        return Actor(self._programs.of(policy, None), policy_state, state.key)
 
     def _run(self, state: HostState, actor: Actor, num_steps: int) -> tuple[HostState, Any]:
         now = state.timestep
-        before = (now.previous_action, now.previous_reward, now.info)
-        chosen = actor(state._count, (now.observation, now.is_first, now.valid, *before))
+        chosen = actor(state._count, _arguments(now))
         rollout = Rollout(self._env, self._info_fn, now, num_steps)  # Made while the policy runs.
         for row in range(num_steps):
             if row:
@@ -165,3 +172,9 @@ class HostCollector:
             return True
         pairs = zip(*map(jax.tree.leaves, (observation, self._observation)), strict=False)
         return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
+
+def _arguments(now: TimeStep) -> tuple[Any, ...]:
+    """What `next_timestep` makes `now` from."""
+    before = (now.previous_action, now.previous_reward, now.info)
+    return now.observation, now.is_first, now.valid, *before

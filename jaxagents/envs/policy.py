@@ -1,7 +1,7 @@
 """The policy's side of collection, which every collector shares."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.compiling.guard import refuse_held_modules
+from jaxagents.compiling.programs import Compiled, Programs, Source
+from jaxagents.envs.policy_state import merge, split
 from jaxagents.specs.nests import beside
 
 
@@ -54,20 +55,19 @@ def next_timestep(observation: PyTree, is_first: Any, valid: Any, *before: PyTre
     return TimeStep(observation, is_first, valid, *mask(~is_first, before))
 
 
-def check_policy(policy: Policy) -> None:
-    """A policy is compiled once, so it cannot own weights that change in place."""
-    fix = "Pass the module as policy_state, to a function or a static method."
-    refuse_held_modules(policy, "policy", fix)
-    if not (callable(policy) and isinstance(policy, Hashable)):
-        fix = "Keep what changes in policy_state."
-        raise TypeError(mistake("policy", "a hashable function", type(policy).__name__, fix))
+def policy_programs(build: Callable[[Source], Compiled]) -> Programs[Compiled]:
+    """A collector's cache of compiled policies."""
+    return Programs(build, "policy", "Keep what changes in policy_state.", warn_if_new=True)
 
 
 def act(
-    policy: Policy, policy_state: PyTree, timestep: TimeStep, key: jax.Array, action_spec: PyTree
+    source: Source, policy_state: PyTree, timestep: TimeStep, key: jax.Array, action_spec: PyTree
 ) -> tuple[PyTree, PyTree, PyTree]:
-    """Calls the policy, and checks what it gives."""
-    result = policy(policy_state, timestep, key)
+    """Calls the policy on a state that was `split`, and checks what it gives."""
+    policy_state, given = merge(policy_state)
+    with source.tracing() as policy:
+        _check_policy(policy, source)
+        result = policy(policy_state, timestep, key)
     if not isinstance(result, tuple) or len(result) != 3:
         found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
         fix = "Return None for a state or extras that it doesn't have."
@@ -80,10 +80,19 @@ def act(
         for path, spec, leaf in beside(action_spec, as_arrays(action, "action"), "action")
     ]
     return (
-        policy_state,
+        split(policy_state, given)[0],
         jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves),
         extras,
     )
+
+
+def _check_policy(policy: Any, source: Source) -> None:
+    if not callable(policy):
+        raise TypeError(mistake("policy", "a function", type(policy).__name__))
+    if source.constants and (paths := source.constants.held_variables):
+        fix = "Pass the module as policy_state, to a function or a static method."
+        found = f"one that is bound to {paths[0]}"
+        raise TypeError(mistake("policy", "NNX objects to be passed in", found, fix))
 
 
 def _action_leaf(path: str, spec: Any, leaf: Any, lanes: int) -> jax.Array:

@@ -1,10 +1,12 @@
 import collections
+import concurrent.futures
 import copy
 import dataclasses
 import functools
 import gc
 import inspect
 import logging
+import tracemalloc
 import types
 import typing
 import weakref
@@ -16,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents import data
+from jaxagents import Steps, data
 from jaxagents.utils import eager_utils
 from jaxagents.utils.common import function_in_tf1
 
@@ -86,13 +88,28 @@ def test_callables_of_other_kinds():
     )
 
 
-def test_each_owner_is_read_once():
+def test_each_owner_is_read_as_it_is_now():
     two, three = Scaler(2), Scaler(3)
     assert [two.scale(1), three.scale(1), Scaler.scale(three, 2)] == [2, 3, 6]
     assert two.tile(jnp.ones(1), 2).tolist() == two.tile(jnp.ones(1), count=2).tolist() == [2, 2]
     assert [two.negate(1), two.name_length(1)] == [-1, 6]
     two.factor = 5
-    assert [two.scale(1), copy.copy(two).scale(1)] == [2, 5]
+    assert [two.scale(1), copy.copy(two).scale(1), three.scale(1)] == [5, 5, 3]
+    assert two.tile(jnp.ones(1), 2).tolist() == [5, 5]
+
+
+def test_a_closure_is_current_and_one_that_keeps_changing_is_named_once():
+    scale = function_in_tf1(lambda x: factor * x)
+    with pytest.warns(UserWarning, match="factor keeps changing") as caught:
+        for factor in range(8):
+            assert scale(1) == factor
+    assert len(caught) == 1
+
+
+def test_a_draw_that_would_be_frozen_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(TypeError, match="rng: expected no change"):
+        function_in_tf1(lambda x: x + rng.normal())(1.0)
 
 
 def test_owners_are_not_kept_alive_nor_confused():
@@ -152,26 +169,38 @@ class Stateful:
         (lambda s, x: s.array.fill(1), "self.array"),
     ],
 )
-def test_a_change_to_the_owner_is_refused_and_undone(change, path):
+def test_a_change_to_the_owner_is_refused(change, path, monkeypatch):
+    monkeypatch.setattr(Stateful, "shared", [])
+    with pytest.raises(TypeError, match=r"nnx\.Module.*return it") as error:
+        function_in_tf1(static_argnums=0)(Stateful().run)(change, 1.0)
+    assert str(error.value).startswith(path + ":")
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(None, None, 2)])
+def test_one_number_in_a_large_array_is_noticed_without_a_copy(columns):
     owner = Stateful()
+    owner.array = np.zeros((2000, 2000))[:, columns]
     run = function_in_tf1(static_argnums=0)(owner.run)
-    for _ in range(2):
-        with pytest.raises(TypeError, match=r"nnx\.Module.*return it") as error:
-            run(change, 1.0)
-        assert str(error.value).startswith(path + ":")
-        np.testing.assert_equal(vars(owner), vars(Stateful()))
-        assert owner.shared == []
+    run(lambda *_: None, 1.0)
+    tracemalloc.start()
+    with pytest.raises(TypeError, match=r"self\.array:"):
+        run(lambda s, x: s.array[1234:1235, 567].fill(1), 1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < owner.array.nbytes / 4 and owner.array.sum() == 1
 
 
-def test_the_owner_is_restored_when_the_method_raises():
-    def change(owner, x):
-        owner.count = x
-        raise KeyError("oops")
-
+def test_another_thread_may_add_to_a_replay_meanwhile():
+    row = Steps(np.zeros((1, 3)), None, np.ones(1), np.zeros(1, bool))
     owner = Stateful()
-    with pytest.raises(KeyError, match="oops"):
-        function_in_tf1(static_argnums=0)(owner.run)(change, 1.0)
-    assert owner.count == 0
+    owner.replay = data.HostReplay(data.ReplayBuffer(8, 1), row)
+
+    def meanwhile(owner, x):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(owner.replay.add, row).result()
+
+    function_in_tf1(static_argnums=0)(owner.run)(meanwhile, 1.0)
+    assert owner.replay.to_steps().valid.sum() == 1
 
 
 def test_a_class_from_exec_is_guarded():
@@ -185,7 +214,6 @@ def test_a_static_argument_is_guarded():
     owner = Stateful()
     with pytest.raises(TypeError, match=r"args\[0\]\.log"):
         function_in_tf1(lambda s, x: s.log.append(x), static_argnums=0)(owner, 1.0)
-    assert owner.log == [1]
 
 
 def test_loggers_cycles_and_linen_modules_are_no_changes():

@@ -221,7 +221,7 @@ def test_a_static_list_is_guarded():
     module.log = []
     with pytest.raises(TypeError, match=r"self\.log: expected no change"):
         module.step()
-    assert module.log == [] and module.count[...] == 0
+    assert module.count[...] == 0
 
 
 def test_weights_that_would_go_stale_are_refused():

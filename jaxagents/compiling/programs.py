@@ -1,0 +1,123 @@
+"""A user's function is compiled for as long as it lives and what it names stays the same."""
+
+import collections
+import contextlib
+import inspect
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from jaxagents._core.errors import is_traced, mistake, warn
+from jaxagents._core.types import PyTree
+from jaxagents.compiling.constants import Constants, innermost
+
+Compiled = TypeVar("Compiled")
+
+# Functions that cannot be held weakly, or that are equal to their copies, are kept: this many.
+_MAX_KEPT = 32
+# JAX remembers the traces of inner `jit`s and loops, with their old constants. Under a new value
+# of this, it traces them again.
+_VERSION = jax.make_user_context(None)
+
+
+class Source:
+    """The user's function behind one program. It notes what the function names as it is traced."""
+
+    def __init__(self, function: Any, name: str, fix: str, held: Callable[[], Any]) -> None:
+        self._method = function.__func__ if inspect.ismethod(function) else None
+        self.name, self._fix, self._held = name, fix, held
+        self._version = object()
+        self.constants: Constants | None = None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[Any]:
+        """Gives the function, for a program to trace."""
+        function = self._held()
+        if self._method is not None:
+            function = types.MethodType(self._method, function)
+        self.constants = before = Constants(function, self.name)
+        with _VERSION(self._version):
+            yield function
+        if paths := before.advanced(function):
+            found = f"that {self.name} reads and changes it"
+            fix = f"Compiled code would do that once and never again. {self._fix}"
+            raise TypeError(mistake(paths[0], "no change while compiling", found, fix))
+        self.constants = Constants(function, self.name)
+
+
+class Programs(Generic[Compiled]):
+    """What `build` makes of each function's `Source`.
+
+    Args:
+        build: Sets up the `jit`s, which reach the function only through `source.tracing`.
+        name: What to call the function in a message.
+        fix: Where a user should keep the values that change.
+        warn_if_new: Whether a stream of new functions is a mistake, like one that keeps changing.
+    """
+
+    def __init__(
+        self, build: Callable[[Source], Compiled], name: str, fix: str, warn_if_new: bool = False
+    ) -> None:
+        self._build, self._name, self._fix, self._warn_if_new = build, name, fix, warn_if_new
+        self._programs: dict[Hashable, tuple[Source, Compiled, Any]] = {}
+        self._kept: dict[Hashable, None] = {}
+        self._builds: collections.Counter[Any] = collections.Counter()  # By the function's code.
+        self._calls, self._warned = 0, False
+
+    def of(self, function: Any, arguments: PyTree) -> Compiled:
+        """The program to call now with these arguments."""
+        owner, method = function, None
+        if inspect.ismethod(function):
+            owner, method = function.__self__, function.__func__
+        by_value = method is None and _equals_its_copies(function)
+        key = function if by_value else (id(owner), method)
+        self._calls += 1
+        changed = None
+        if known := self._programs.get(key):
+            source, program, _ = known
+            changed = source.constants.changed(function) if source.constants else None
+            if changed is None:
+                return program
+
+        code = getattr(innermost(function), "__code__", type(innermost(function)))
+        # Under the caller's own `jit`, this happens only as often as that is traced.
+        if (changed or self._warn_if_new) and not is_traced(arguments):
+            self._warn_of_waste(code, changed)
+        source = Source(function, self._name, self._fix, self._hold(key, owner, by_value))
+        self._programs[key] = source, (program := self._build(source)), code
+        return program
+
+    def _hold(self, key: Hashable, owner: Any, by_value: bool) -> Callable[[], Any]:
+        programs = self._programs
+        if type(owner).__weakrefoffset__ and not by_value:
+            return weakref.ref(owner, lambda _: programs.pop(key, None))
+        self._kept[key] = None
+        if len(self._kept) > _MAX_KEPT:
+            oldest = next(iter(self._kept))
+            del self._kept[oldest], programs[oldest]
+        return lambda: owner
+
+    def _warn_of_waste(self, code: Any, changed: str | None) -> None:
+        """Warns once, if the same code is compiled again and again for a few calls each time."""
+        # A few versions that are all still alive, such as a league's, are no waste.
+        alive = sum(x[2] is code for k, x in list(self._programs.items()) if k not in self._kept)
+        wasted = self._builds[code] - (0 if changed else min(alive, 8))
+        self._builds[code] += 1
+        if wasted >= 3 and self._calls < 10 * self._builds.total() and not self._warned:
+            self._warned = True
+            cause = f"{changed} keeps changing" if changed else "it is made anew each time"
+            once = "" if changed else "Make it once, outside the loop. "
+            warn(f"{self._name} is compiled again and again, since {cause}. {once}{self._fix}")
+
+
+def _equals_its_copies(function: Any) -> bool:
+    if type(function).__eq__ is object.__eq__:
+        return False
+    try:
+        hash(function)
+    except TypeError:
+        return False
+    return True
