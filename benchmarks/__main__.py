@@ -1,14 +1,22 @@
-"""Runs the timed benchmarks, and ends with their table. `benchmarks/run` installs the peers."""
+"""Runs the timed benchmarks with whatever is installed. `benchmarks/run` installs the rest."""
 
 import argparse
 import importlib
+import os
 
 import jax
 
-from benchmarks.timing import table
+from benchmarks.timing import can_run, table
 
-NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "ppo", "craftax", "host_step"]
-NAMES += ["host_iterator", "offline", "shares"]
+NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "ppo", "craftax", "resets"]
+NAMES += ["host_step", "host_iterator", "offline", "shares"]
+# What our own side of a workload needs. Each workload asks for its peers itself.
+NEEDS = {
+    "ppo": ["gymnax", "matplotlib", "tqdm"],
+    "craftax": ["craftax"],
+    "host_step": ["gymnasium"],
+    "offline": ["minari", "h5py", "pyarrow", "PIL"],
+}
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of {[*NAMES, 'launches']}; by default all")
@@ -18,7 +26,11 @@ arguments = parser.parse_args()
 names = [name for name in arguments.names or NAMES if name != "launches"]
 if unknown := set(names) - set(NAMES):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {[*NAMES, 'launches']}")
-print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Above 1x, jaxagents is faster.")
+# PyTorch and the processes that some workloads start share the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+heading = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. Above 1x, jaxagents is faster."
+print(heading)
 for name in names * arguments.runs:
-    importlib.import_module(f"benchmarks.{name}").main()
-print("\n" + table())
+    if can_run(name, *NEEDS.get(name, [])):
+        importlib.import_module(f"benchmarks.{name}").main()
+print(f"\n{heading}\n\n{table()}")

@@ -7,12 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import cpprb
 import jax
 import numpy as np
 
 import jaxagents as ja
-from benchmarks.timing import race, report, seconds
+from benchmarks.timing import can_run, race, report, seconds
 
 CAPACITY, BATCH, STACK, FRAME, EPISODE = 100_000, 32, 4, (84, 84), 1000
 KEY = jax.random.key(0)
@@ -54,6 +53,8 @@ def ours(capacity: int) -> Callable[[], Any]:
 
 
 def theirs() -> Callable[[], Any]:
+    import cpprb
+
     fields = {"obs": {"shape": (*FRAME, STACK), "dtype": np.uint8}, "act": {"dtype": np.int32}}
     buffer = cpprb.PrioritizedReplayBuffer(
         CAPACITY, fields | {"rew": {}, "done": {}}, alpha=0.6, next_of="obs", stack_compress="obs"
@@ -105,11 +106,13 @@ def gigabytes(on_host: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    contenders = {"jaxagents": ours(CAPACITY), "cpprb": theirs(), "floor: the gathers": floor()}
+    contenders = {"jaxagents": ours(CAPACITY), "floor: the gathers": floor()}
     first_call = seconds(contenders["jaxagents"])
     batch = contenders["jaxagents"]()
     check_stacks(batch.observation[batch.valid], batch.next_observation[batch.valid])
-    check_stacks(*contenders["cpprb"]()[0])
+    if can_run("cpprb in atari_replay", "cpprb"):
+        contenders["cpprb"] = theirs()
+        check_stacks(*contenders["cpprb"]()[0])
     contenders["jaxagents, a tenth of the capacity"] = ours(CAPACITY // 10)
     report("atari-replay", race(contenders), first_call)
     contenders.clear()

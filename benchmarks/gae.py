@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 
 import jaxagents as ja
 from benchmarks.recurrences import DISCOUNT, LAMBDA, with_associative_scan, with_rlax
-from benchmarks.timing import race, report, seconds
-from benchmarks.torch_device import finished, to_numpy, to_torch
+from benchmarks.timing import can_run, race, report, seconds
+from benchmarks.torch_device import can_run_torch, finished, to_numpy, to_torch
 
 WORKLOADS = {"gae-wide": (128, 8192), "gae-long": (1024, 1024), "gae-stream": (2**20, 1)}
 
@@ -40,10 +39,15 @@ def compare(name: str, with_targets: bool) -> None:
         inputs = [jnp.asarray(x) for x in inputs]
         return lambda: compiled(*inputs)
 
-    contenders = {"jaxagents": jitted(ours, arrays), "rlax": jitted(with_rlax, discounted)}
-    if jax.default_backend() != "cpu":
+    contenders = {"jaxagents": jitted(ours, arrays)}
+    if can_run("rlax in gae", "rlax"):
+        contenders["rlax"] = jitted(with_rlax, discounted)
+    # On a CPU this is the slower peer, so it only stands in for rlax.
+    if jax.default_backend() != "cpu" or "rlax" not in contenders:
         contenders["lax.associative_scan"] = jitted(with_associative_scan, discounted)
-    if with_targets:  # TorchRL always gives both.
+    if with_targets and can_run_torch("TorchRL in gae", "torchrl"):  # It always gives both.
+        from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
+
         r, v, later, done = (to_torch(x.T)[..., None] for x in arrays[:4])
         contenders["TorchRL"] = lambda: [
             x[..., 0].T

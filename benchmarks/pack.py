@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 import jaxagents as ja
 from benchmarks.timing import race, report, seconds
-from benchmarks.torch_device import DEVICE, finished, to_numpy, to_torch
+from benchmarks.torch_device import DEVICE, can_run_torch, finished, to_numpy, to_torch
 
 DISCOUNT = 0.99
 # Rows, lanes, observation floats, and the chance that a step ends its episode.
@@ -62,7 +61,9 @@ def numpy_pack(*arrays: np.ndarray) -> list[Any]:
     return [*packed, add_futures(packed[-1].copy(), sizes), sizes]
 
 
-def torch_pack(*arrays: torch.Tensor) -> list[Any]:
+def torch_pack(*arrays: Any) -> list[Any]:
+    import torch
+
     last = arrays[-1].T.clone(memory_format=torch.contiguous_format)
     last[:, -1] = True
     lengths = torch.diff(last.view(-1).nonzero()[:, 0], prepend=torch.tensor([-1], device=DEVICE))
@@ -87,18 +88,20 @@ def floor(steps: ja.Steps) -> Callable[[], Any]:
 
 def compare(name: str) -> None:
     arrays = rollout(*WORKLOADS[name])
-    steps, tensors = ja.Steps(*arrays), [to_torch(x) for x in arrays]
+    steps, peers = ja.Steps(*arrays), {"tuned NumPy": lambda: numpy_pack(*arrays)}
+    if can_run_torch("PyTorch in pack"):
+        tensors = [to_torch(x) for x in arrays]
+        peers["PyTorch"] = lambda: finished(torch_pack(*tensors))
     contenders = {
         "jaxagents": lambda: ja.pack_history(steps, DISCOUNT),
-        "tuned NumPy": lambda: numpy_pack(*arrays),
-        "PyTorch": lambda: finished(torch_pack(*tensors)),
+        **peers,
         "floor: the gathers alone": floor(steps),
     }
     first_call = seconds(contenders["jaxagents"])
     h = contenders["jaxagents"]()
     ours = [h.observation_features, h.actions, h.rewards, h.returns, h.batch_sizes]
-    for peer in ("tuned NumPy", "PyTorch"):
-        for mine, theirs in zip(ours, contenders[peer](), strict=True):
+    for peer in peers.values():
+        for mine, theirs in zip(ours, peer(), strict=True):
             np.testing.assert_allclose(mine, to_numpy(theirs), rtol=1e-4)
     report(name, race(contenders), first_call)
 

@@ -3,12 +3,13 @@
 from typing import Any
 
 import jax
-import rlax
 
 DISCOUNT, LAMBDA = 0.99, 0.95
 
 
 def with_rlax(rewards: Any, discounts: Any, values: Any) -> Any:
+    import rlax
+
     lanes = jax.vmap(rlax.truncated_generalized_advantage_estimation, (1, 1, None, 1), 1)
     advantages = lanes(rewards, discounts, LAMBDA, values)
     return advantages, advantages + values[:-1]

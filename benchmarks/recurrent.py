@@ -1,16 +1,16 @@
 """A GRU's forward and backward pass over episodes of uneven length."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from flax import linen as nn
 
 import jaxagents as ja
 from benchmarks.timing import race, report, seconds
-from benchmarks.torch_device import DEVICE, to_numpy, to_torch
+from benchmarks.torch_device import DEVICE, can_run_torch, to_numpy, to_torch
 
 INPUTS, HIDDEN, EPISODES, LONGEST = 32, 128, 256, 500
 CELL = nn.GRUCell(HIDDEN)
@@ -34,8 +34,10 @@ def padded(params: Any, inputs: jax.Array, valid: jax.Array | None = None) -> ja
     return ((outputs if valid is None else jnp.where(valid[..., None], outputs, 0)) ** 2).sum()
 
 
-def torch_gru(params: Any) -> torch.nn.GRU:
-    """The same weights."""
+def with_torch(params: Any, inputs: np.ndarray, lengths: np.ndarray) -> Callable[[], Any]:
+    """The same weights, on a packed sequence."""
+    import torch
+
     gru = torch.nn.GRU(INPUTS, HIDDEN)
     for side in "ih":
         layers = [params[side + gate] for gate in "rzn"]
@@ -43,7 +45,18 @@ def torch_gru(params: Any) -> torch.nn.GRU:
         bias = np.concatenate([layer.get("bias", np.zeros(HIDDEN, np.float32)) for layer in layers])
         getattr(gru, f"weight_{side}h_l0").data = torch.tensor(weight)
         getattr(gru, f"bias_{side}h_l0").data = torch.tensor(bias)
-    return gru.to(DEVICE)
+    gru.to(DEVICE)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(
+        to_torch(inputs), lengths.tolist(), enforce_sorted=False
+    )
+
+    def call() -> tuple[float, Any]:
+        gru.zero_grad()
+        loss = (gru(packed)[0].data ** 2).sum()
+        loss.backward()
+        return loss.item(), {"hn": {"kernel": to_numpy(gru.weight_hh_l0.grad[-HIDDEN:].T)}}
+
+    return call
 
 
 def main() -> None:
@@ -54,32 +67,23 @@ def main() -> None:
     steps = ja.Steps(inputs, None, np.zeros(valid.shape), np.zeros_like(valid), valid=valid)
     params = CELL.init(jax.random.key(0), jnp.zeros(HIDDEN), jnp.zeros(INPUTS))["params"]
     lanes = ja.to_lanes(steps, length=len(valid))
-    gru = torch_gru(params)
-    packed = torch.nn.utils.rnn.pack_padded_sequence(
-        to_torch(inputs), lengths.tolist(), enforce_sorted=False
-    )
-
-    def with_torch() -> tuple[float, Any]:
-        gru.zero_grad()
-        loss = (gru(packed)[0].data ** 2).sum()
-        loss.backward()
-        return loss.item(), {"hn": {"kernel": to_numpy(gru.weight_hh_l0.grad[-HIDDEN:].T)}}
-
     dense = jnp.asarray(
         rng.standard_normal((len(valid), round(valid.sum() / len(valid)), INPUTS), np.float32)
     )
     contenders = {
         "jaxagents": lambda: in_lanes(params, lanes),
         "padded Flax": lambda: padded(params, steps.observation, steps.valid),
-        "packed PyTorch": with_torch,
     }
     first_call = seconds(contenders["jaxagents"])
     # A GPU multiplies in fewer bits unless told otherwise, which is too coarse for the check.
-    with (
-        jax.default_matmul_precision("highest"),
-        torch.backends.cudnn.flags(True, allow_tf32=False),
-    ):
+    with jax.default_matmul_precision("highest"):
         results = [peer() for peer in contenders.values()]
+    if can_run_torch("PyTorch in recurrent"):
+        from torch.backends import cudnn
+
+        contenders["packed PyTorch"] = with_torch(params, inputs, lengths)
+        with cudnn.flags(True, allow_tf32=False):
+            results.append(contenders["packed PyTorch"]())
     loss, grads = results[0]
     for their_loss, theirs in results:
         np.testing.assert_allclose(their_loss, loss, rtol=1e-4)

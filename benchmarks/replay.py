@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import flashbax
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxagents as ja
-from benchmarks.timing import race, report, seconds
+from benchmarks.timing import can_run, race, report, seconds
 
 LANES, WINDOWS, LENGTH = 64, 256, 16
 
@@ -53,6 +52,8 @@ def ours(capacity: int, exponent: float | None = None) -> Callable[[], Any]:
 
 
 def theirs(capacity: int) -> Callable[[], Any]:
+    import flashbax
+
     buffer = flashbax.make_trajectory_buffer(
         LANES, WINDOWS, LENGTH, 1, LENGTH, max_length_time_axis=capacity // LANES
     )
@@ -67,12 +68,13 @@ def main() -> None:
     contenders, first_calls = {}, {}
     for capacity in (10**5, 10**6):
         contenders[capacity, "jaxagents"] = mine = ours(capacity)
-        contenders[capacity, "flashbax"] = peer = theirs(capacity)
         contenders[capacity, "jaxagents, prioritised"] = ours(capacity, 0.6)
         first_calls[capacity] = seconds(mine)
         windows = mine()
         assert np.isin(np.diff(windows.action, axis=0)[windows.valid[1:]], (0, 1)).all()
-        assert (np.diff(peer()["action"], axis=1) == 1).mean() > 0.99
+        if can_run("flashbax in replay", "flashbax"):
+            contenders[capacity, "flashbax"] = peer = theirs(capacity)
+            assert (np.diff(peer()["action"], axis=1) == 1).mean() > 0.99
     times = race(contenders)
     growth = times[10**6, "jaxagents"] / times[10**5, "jaxagents"]
     for capacity, first_call in first_calls.items():

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import gymnasium
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxagents as ja
-from benchmarks.timing import Contenders, race
-from examples import ppo_recurrent, ppo_suites, sac
+from benchmarks.timing import Contenders, can_run, race
 
 KEY = jax.random.key(0)
 
@@ -62,6 +59,8 @@ def shuffles(rows: Any, epochs: int, parts: int, axis: Any) -> Callable[[], Any]
 
 
 def craftax() -> Contenders:
+    from examples import ppo_suites
+
     env = ppo_suites.SUITES["craftax"]("Craftax-Classic-Symbolic-v1")
     collector = ja.envs.make_collector(env, ppo_suites.LANES)
     ppo, state = ppo_suites.PPO(collector.action_spec, 100), collector.init(KEY)
@@ -88,6 +87,10 @@ def craftax() -> Contenders:
 
 
 def recurrent() -> Contenders:
+    import gymnax
+
+    from examples import ppo_recurrent
+
     env, example = gymnax.make("CartPole-v1")[0], ppo_recurrent
     init, update, policy = example.build(env, 100, True)
     learner, carry, state, tracker = init(KEY, KEY)
@@ -101,12 +104,15 @@ def recurrent() -> Contenders:
     }
 
 
-class IdleHopper(gymnasium.Wrapper):
-    def step(self, action: np.ndarray) -> Any:
-        return np.zeros(self.observation_space.shape), 0.0, False, False, {}
-
-
 def soft_actor_critic() -> Contenders:
+    import gymnasium
+
+    from examples import sac
+
+    class IdleHopper(gymnasium.Wrapper):
+        def step(self, action: np.ndarray) -> Any:
+            return np.zeros(self.observation_space.shape), 0.0, False, False, {}
+
     collector, agent, buffer, state, run = sac.start("Hopper-v5", 0)
     steps = collector.collect(state, agent.policy, run[0][0]["actor"], 1)[2]
     state, replay = collector.init(KEY), jax.tree.map(jnp.copy, run[1])
@@ -141,8 +147,14 @@ def soft_actor_critic() -> Contenders:
 
 
 def main() -> None:
-    loops = {"Craftax PPO": craftax, "recurrent PPO": recurrent, "SAC": soft_actor_critic}
-    for name, make in loops.items():
+    loops = {
+        "Craftax PPO": (craftax, "craftax", "matplotlib", "tqdm"),
+        "recurrent PPO": (recurrent, "gymnax", "tqdm"),
+        "SAC": (soft_actor_critic, "gymnasium", "mujoco", "imageio", "matplotlib", "tqdm"),
+    }
+    for name, (make, *needs) in loops.items():
+        if not can_run(f"{name} in shares", *needs):
+            continue
         parts = make()
         jax.block_until_ready([part() for part in parts.values()])
         times = race(parts, 5)
