@@ -1,4 +1,7 @@
-"""Flags given as numbers. One that is neither 0 nor 1 is refused or, if it is traced, gives NaN."""
+"""Flags given as numbers. One that is neither 0 nor 1 is refused or, if it is traced, gives NaN.
+
+Where a result cannot hold a NaN, a traced one is refused too, at the cost of a host callback.
+"""
 
 import functools
 from typing import Any
@@ -8,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_array
-from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.errors import fail_if, is_traced, mistake
 from jaxagents._core.types import Array, PyTree
+
+_EXPECTED, _FIX = "booleans, or 0 and 1", "Pass flags, not discounts or counts."
 
 
 def as_flags(value: Any, name: str) -> Array:
@@ -21,8 +26,7 @@ def as_flags(value: Any, name: str) -> Array:
         numbers = np.asarray(flags)
         others = numbers[(numbers != 0) & (numbers != 1)]
         if others.size:
-            fix = "Pass flags, not discounts or counts."
-            raise ValueError(mistake(name, "booleans, or 0 and 1", others[0], fix))
+            raise ValueError(mistake(name, _EXPECTED, others[0], _FIX))
     return flags != 0
 
 
@@ -33,13 +37,25 @@ def not_flags(*values: Any) -> jax.Array | None:
     return functools.reduce(jnp.logical_or, wrong) if wrong else None
 
 
+def refuse_not_flags(value: Any, name: str, fix: str = _FIX) -> None:
+    """Raises from compiled code if a traced flag is neither 0 nor 1. Booleans cost nothing."""
+    if (wrong := not_flags(value)) is not None:
+        count = wrong.sum()
+        fail_if(count > 0, lambda n: mistake(name, _EXPECTED, f"{n} other numbers", fix), count)
+
+
+def holds_nan(x: Any) -> bool:
+    """Whether the dtype of `x` has a NaN."""
+    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
 def spoil(wrong: jax.Array | None, tree: PyTree) -> PyTree:
     """Puts NaN in the `wrong` rows of each float leaf. It multiplies, to spoil gradients too."""
     if wrong is None:
         return tree
 
     def leaf(x: Any) -> Any:
-        if not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+        if not holds_nan(x):
             return x
         leads = jnp.shape(x)[: wrong.ndim] == wrong.shape
         rows = wrong if leads else wrong.any()

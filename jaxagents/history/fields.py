@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_array, as_real, namespace
+from jaxagents._core.arrays import as_array, as_real, namespace, sum_dtype
 from jaxagents._core.checks import STACK, check_leading, check_shape
 from jaxagents._core.errors import mistake, named_leaves, static_int, warn
-from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.flags import as_flags, holds_nan, not_flags, spoil
 from jaxagents._core.types import Array, PyTree
 
 Fields = dict[str, Any]
@@ -47,7 +47,10 @@ def checked(
     for name, default in (("truncated", False), ("valid", True)):
         if out[name] is None:
             out[name] = _full_like(out["terminated"], default)
-    out["reward"] = spoil(not_flags(*(fields[name] for name in FLAGS)), reward)
+    wrong = not_flags(*(fields[name] for name in FLAGS))
+    if wrong is not None and not holds_nan(reward):
+        reward = reward.astype(sum_dtype(reward))
+    out["reward"] = spoil(wrong, reward)
     for name in TREES:
         if name in fresh:
             out[name] = as_columns(out[name], name, shape)

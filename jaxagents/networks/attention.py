@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.flags import as_flags
+from jaxagents._core.flags import as_flags, refuse_not_flags
 from jaxagents._core.types import ArrayLike
 
 
@@ -38,7 +38,9 @@ def attention_mask(
         fix = "Put the flags of the remembered rows in front."
         expected = f"shape [memory + T, B], with memory={memory}"
         raise ValueError(mistake("is_first", expected, starts.shape, fix))
+    refuse_not_flags(is_first, "is_first")  # A mask has no NaN to give.
     if valid is not None:
+        refuse_not_flags(valid, "valid")
         valid = as_flags(valid, "valid")
         check_shape(valid, "valid", starts.shape, "is_first")
     reach = len(starts) if window is None else min(static_int(window, "window", 1), len(starts))

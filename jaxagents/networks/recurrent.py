@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves
-from jaxagents._core.flags import as_flags, not_flags, spoil
+from jaxagents._core.flags import as_flags, holds_nan, not_flags, refuse_not_flags, spoil
 from jaxagents._core.keys import is_key
 from jaxagents._core.loops import first_row, scan
 from jaxagents._core.masking import mask, where
@@ -161,6 +161,10 @@ def _scan(
         return spoil(wrong, (after if valid is None else where(valid, after, start), output))
 
     carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid"), wrong))
+    if wrong is not None and not all(map(holds_nan, jax.tree.leaves((carry, outputs)))):
+        # A NaN in the other leaves is no warning to a caller who reads only this one.
+        refuse_not_flags(is_first, "is_first")
+        refuse_not_flags(valid, "valid")
     if "valid" in flags:
         check_leading(outputs, "outputs", shape, like)
         outputs = mask(flags["valid"], outputs)

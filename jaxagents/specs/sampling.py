@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
-from jaxagents._core.flags import as_flags, not_flags
+from jaxagents._core.flags import as_flags, refuse_not_flags
 from jaxagents._core.keys import as_key
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
@@ -98,10 +98,8 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         exists = np.arange(row_shape[-1]) <= spans[..., None].astype(np.int64)
         allowed = xp.asarray(flags) & bounds.with_rank(exists, flags.ndim)
         if check:
-            if (wrong := not_flags(given)) is not None:  # Traced numbers, such as logits.
-                hint = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
-                expected, n = "booleans, or 0 and 1", wrong.sum()
-                fail_if(n > 0, lambda n: mistake(path, expected, f"{n} other numbers", hint), n)
+            fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
+            refuse_not_flags(given, path, fix)
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
             fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)

@@ -1,4 +1,4 @@
-"""Under a trace, a flag that is neither 0 nor 1 gives NaN, and one that is gives what it should."""
+"""Under a trace, a flag that is neither 0 nor 1 gives NaN or an error, and 0 and 1 work."""
 
 import chex
 import jax
@@ -9,6 +9,7 @@ import pytest
 import jaxagents as ja
 
 X, NEVER = np.arange(1.0, 5), np.zeros(4, bool)
+COUNTS = ja.Steps(None, None, [1, 2, 3, 4], NEVER)
 
 
 def returns(**flags):
@@ -16,8 +17,9 @@ def returns(**flags):
     return ja.lambda_returns(X, next_values=X, lambda_=0.5, discount=0.5, **flags)
 
 
-def packed(**flags):
-    return ja.pack_history(ja.Steps(None, None, X, **{"terminated": NEVER} | flags), 0.5).returns
+def packed(reward=X, **flags):
+    steps = ja.Steps(None, None, reward, **{"terminated": NEVER} | flags)
+    return ja.pack_history(steps, 0.5).returns
 
 
 def unrolled(**flags):
@@ -41,6 +43,9 @@ USES = {
     "Steps.terminated": lambda flags: packed(terminated=flags),
     "Steps.is_first": lambda flags: packed(is_first=flags),
     "replace": lambda flags: ja.Steps(None, None, X, NEVER).replace(valid=flags).reward,
+    "integer rewards": lambda flags: packed(X.astype(np.int32), terminated=flags),
+    "boolean rewards": lambda flags: packed(X > 2, truncated=flags),
+    "replace, integers": lambda flags: ja.pack_history(COUNTS.replace(valid=flags), 0.5).returns,
     "unroll is_first": lambda flags: unrolled(is_first=flags),
     "unroll valid": lambda flags: unrolled(valid=flags),
     "masked_mean": lambda flags: ja.masked_mean(X, flags),
@@ -68,3 +73,51 @@ def test_boolean_flags_pay_nothing():
     program = jax.make_jaxpr(lambda flags: (returns(terminated=flags), packed(terminated=flags)))
     assert "nan" not in str(program(NEVER))
     assert "nan" in str(program(np.zeros(4)))
+
+
+def counted(carry, output, **flags):
+    """Counts rows in a carry of one dtype, and gives the count in another."""
+
+    def cell(count, _):
+        return count + 1, count.astype(output)
+
+    return ja.unroll(cell, np.zeros((), carry), X, initial_carry=np.zeros((), carry), **flags)
+
+
+def successors(**flags):
+    return ja.unroll_successors(lambda c, x: (c + x, c > 2), 0.0, X, X, initial_carry=0.0, **flags)
+
+
+WITHOUT_NAN = {
+    "attention_mask": lambda **flags: ja.attention_mask(**{"is_first": NEVER} | flags),
+    "integers": lambda **flags: counted(np.int32, np.int32, **flags),
+    "integer outputs": lambda **flags: counted(np.float32, np.int32, **flags),
+    "an integer carry": lambda **flags: counted(np.int32, np.float32, **flags),
+    "unroll_successors": successors,
+}
+
+
+@pytest.mark.parametrize("flag", ["is_first", "valid"])
+@pytest.mark.parametrize("name", WITHOUT_NAN)
+def test_a_result_with_no_nan_raises(name, flag):
+    def use(flags):
+        return WITHOUT_NAN[name](**{flag: flags})
+
+    compiled, flags = jax.jit(use), np.float32([0, 1, 1, 0])
+    chex.assert_trees_all_equal(compiled(flags), use(flags > 0))
+    assert "callback" not in str(jax.make_jaxpr(use)(NEVER))
+    for wrong in (0.01, 2, -1, np.nan):
+        with pytest.raises(Exception, match=f"{flag}: expected booleans, or 0 and 1, found 1 "):
+            jax.block_until_ready(compiled(np.float32([0, wrong, 1, 0])))
+
+
+def test_floats_need_no_callback():
+    assert "callback" not in str(jax.make_jaxpr(lambda flags: unrolled(is_first=flags))(X))
+
+
+def test_an_integer_reward_stays_one_unless_traced_numbers_are_flags():
+    def reward(flags):
+        return COUNTS.replace(terminated=flags).reward
+
+    assert jax.jit(reward)(NEVER).dtype == reward(np.zeros(4)).dtype == COUNTS.reward.dtype
+    chex.assert_trees_all_equal(jax.jit(reward)(np.zeros(4)), X.astype(np.float32), strict=True)
