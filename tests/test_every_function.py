@@ -33,7 +33,7 @@ def targets(steps):
 def members(steps):
     lane = jax.tree.map(lambda x: np.asarray(x)[:, 0], steps)
     return (
-        (steps.is_first, steps.starts, steps.position, steps.interrupted),
+        (steps.is_first, steps.starts, steps.position, steps.interrupted, steps.ends),
         (steps.flatten(), steps.with_successors(), steps.replace(extras=steps.reward)),
         ja.Steps.from_episodes([lane, lane], capacity=9),
         ja.Steps.from_flat(lane.observation, lane.action, lane.reward, lengths=[4]),
@@ -111,7 +111,8 @@ def squashing(steps):
 def batches(steps):
     dataset = ja.ArrayDataset(steps.reward, 2, shuffle_key=KEY)
     iterator, batch = ja.get_next(like(steps, ja.dataset_iterator(dataset)))
-    return ja.minibatches(KEY, steps, 2, axis=1), batch, ja.has_next(iterator), list(iterator)
+    shuffled = ja.minibatches(KEY, steps, 2, axis=1), ja.minibatches(KEY, steps, 2, batch_dims=2)
+    return shuffled, batch, ja.has_next(iterator), list(iterator)
 
 
 def collection(steps):

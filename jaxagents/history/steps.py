@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxagents._core import runs
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.masking import mask
+from jaxagents._core.masking import mask, spread
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.episodes import concatenate
@@ -49,6 +49,14 @@ class Changes(TypedDict, total=False):
     extras: PyTree
     info: PyTree
     reward_axes: int | None
+
+
+class Ends(TypedDict):
+    """What `Steps.ends` gives: the flags that every target takes."""
+
+    terminated: jax.Array
+    truncated: jax.Array
+    valid: jax.Array
 
 
 @pytree
@@ -179,8 +187,24 @@ class Steps:
 
     @property
     def interrupted(self) -> jax.Array:
-        """The last row of each run that did not terminate. Pass it to a target as `truncated=`."""
+        """The last row of each run that did not terminate."""
         return jnp.asarray(interrupted(_fields_over_time(self)))
+
+    @property
+    def ends(self) -> Ends:
+        """A target's `terminated`, `truncated` and `valid`, where `truncated` is `interrupted`.
+
+        >>> from jaxagents import discounted_returns
+        >>> steps = Steps(None, None, [1, 2, 4], terminated=[0, 0, 1], is_first=[1, 0, 1])
+        >>> discounted_returns(steps.reward, discount=1.0, **steps.ends).tolist()
+        [3.0, 2.0, 4.0]
+        """
+        # A target refuses [T] flags beside [T, agents] rewards, whose agents might be lanes.
+        shape = self.reward.shape if len(self.shape) == 1 else self.shape
+        terminated, truncated, valid = (
+            spread(jnp.asarray(x), shape) for x in (self.terminated, self.interrupted, self.valid)
+        )
+        return Ends(terminated=terminated, truncated=truncated, valid=valid)
 
     @property
     def starts(self) -> jax.Array:

@@ -120,3 +120,37 @@ def test_each_part_of_the_tree_may_have_its_own_axis():
 def test_a_wrong_prefix_is_named(axis, error, message):
     with pytest.raises(error, match=message):
         minibatches(KEY, (np.zeros((4, 6)), np.zeros((6, 3))), 2, axis=axis)
+
+
+@pytest.mark.parametrize(("axis", "batch_dims"), [(0, 2), (1, 2), (0, 3)])
+def test_merged_axes_are_shuffled_as_one(axis, batch_dims):
+    x = np.random.default_rng(0).normal(size=(2, 3, 4, 5)).astype(np.float32)
+    cells = list(np.ndindex(x.shape[axis : axis + batch_dims]))
+    order = np.asarray(minibatches(KEY, np.arange(len(cells)), 2))
+    before = (slice(None),) * axis
+    expected = np.stack([np.stack([x[before + cells[i]] for i in part], axis) for part in order])
+    found = minibatches(KEY, x, 2, axis=axis, batch_dims=batch_dims)
+    chex.assert_trees_all_equal(found, expected, strict=True)
+
+
+def test_each_leaf_merges_from_its_own_axis():
+    x = np.arange(12).reshape(3, 4)
+    rows, pairs = minibatches(KEY, (x, np.stack([x, -x])), 2, axis=(0, 1), batch_dims=2)
+    assert sorted(rows.ravel().tolist()) == list(range(12))
+    chex.assert_trees_all_equal(pairs, jnp.stack([rows, -rows], 1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "batch_dims", "error", "message"),
+    [
+        ((6, 4), 2, 2, ValueError, r"tree\['b'\].*4 by 6 rows.*like tree\['a'\].*\(6, 4\)"),
+        ((24,), 2, 2, ValueError, r"tree\['b'\].*an axis 1"),
+        ((4, 6), 5, 2, ValueError, "a divisor of the 24 rows"),
+        ((4, 6), 2, 0, ValueError, "batch_dims: expected at least 1"),
+        ((4, 6), 2, 2.0, TypeError, "batch_dims: expected an int"),
+    ],
+)
+def test_axes_that_cannot_merge_are_named(shape, count, batch_dims, error, message):
+    tree = {"a": np.zeros((4, 6)), "b": np.zeros(shape)}
+    with pytest.raises(error, match=message):
+        minibatches(KEY, tree, count, batch_dims=batch_dims)

@@ -155,3 +155,11 @@ def test_replace_shares_the_leaves_that_it_keeps():
         assert changed.observation is steps.observation and changed.valid is steps.valid
     with pytest.raises(TypeError, match=r"replace.*rewards"):
         steps.replace(rewards=steps.reward)
+
+
+def test_minibatches_across_time_and_lanes_keep_the_true_starts():
+    ids, key = np.arange(12).reshape(4, 3), jax.random.key(0)
+    steps = ja.Steps(ids, None, np.zeros((4, 3)), terminated=ids == 4)
+    found = jax.jit(lambda steps: ja.minibatches(key, steps, 2, batch_dims=2))(steps)
+    assert sorted(found.observation[found.is_first].tolist()) == [0, 1, 2, 7]
+    chex.assert_trees_all_equal(found, ja.minibatches(key, ja.flatten_batch(steps, 2)[0], 2))

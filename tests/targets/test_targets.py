@@ -95,6 +95,30 @@ def test_equals_its_definition(target, method, x64):
         assert_close(found, by_definition(target, inputs), 1e-12 if x64 else 3e-5)
 
 
+@every_target
+@pytest.mark.parametrize(
+    ("shape", "agents"), [((21,), ()), ((21, 3), ()), ((21, 3), (2,)), ((21,), (2,))]
+)
+def test_the_ends_of_steps_give_their_runs(target, shape, agents):
+    rng = np.random.default_rng(3)
+    flags, is_first = random_flags(rng, shape), rng.random(shape) < 0.25
+    # The oracle is told of each cut as a truncation of the row before it.
+    cut = flags | {"truncated": flags["truncated"] | np.roll(is_first, -1, 0)}
+    assert find_runs(**cut) == find_runs(**flags, is_first=is_first) != find_runs(**flags)
+    inputs = random_inputs(0, shape + agents, end=0, hole=0)
+    for name in NUMBERS:
+        inputs[name][~flags["valid"]] = np.nan
+    inputs["next_values"][flags["terminated"]] = np.nan
+    each = {name: np.stack([x] * 2, -1) if agents else x for name, x in cut.items()}
+    expected = by_definition(target, inputs | each)
+
+    options = {"is_first": is_first, "reward_axes": len(agents)}
+    steps = ja.Steps(None, None, inputs["rewards"], **flags, **options)
+    assert steps.ends.keys() == flags.keys()
+    found = jax.jit(lambda steps: call(target, inputs, rewards=steps.reward, **steps.ends))(steps)
+    assert_close(found, expected)
+
+
 @functools.cache
 def long_runs_and_their_gae(shape, per_step):
     inputs = random_inputs(0, shape, end=0.004, hole=0.002, per_step=per_step)

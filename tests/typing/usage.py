@@ -47,6 +47,8 @@ def keeps(key: jax.Array, agent: Agent, spec: ja.specs.Spec) -> None:
 
 def keeps_batches(key: jax.Array, steps: ja.Steps, x: np.ndarray, flag: bool) -> None:
     assert_type(ja.minibatches(key, steps, 2), ja.Steps)
+    assert_type(ja.minibatches(key, steps, 2, batch_dims=2), ja.Steps)
+    assert_type(ja.minibatches(key, {"a": steps.reward}, 2, batch_dims=2), dict[str, jax.Array])
     assert_type(ja.minibatches(key, x, 2), jax.Array)
     assert_type(
         ja.minibatches(key, {"a": np.arange(4), "b": jnp.arange(4)}, 2), dict[str, jax.Array]
@@ -76,6 +78,18 @@ def accepts(steps: ja.Steps) -> None:
     ja.Steps([0, 1], None, [[1.0], [2]], np.zeros((2, 1), bool))
     ja.discounted_returns([1, 1], discount=0.5, terminated=jnp.zeros(2), truncated=None)
     ja.pack_history(steps, np.float32(0.9), features=["returns", "actions"])
+
+
+def takes_ends(steps: ja.Steps, x: jax.Array) -> None:
+    assert_type(steps.ends["truncated"], jax.Array)
+    ja.discounted_returns(x, discount=0.9, **steps.ends)
+    ja.lambda_returns(x, next_values=x, discount=0.9, lambda_=0.9, **steps.ends)
+    ja.n_step_returns(x, next_values=x, discount=0.9, n=3, **steps.ends)
+    ja.gae(x, values=x, next_values=x, discount=0.9, lambda_=0.9, active=x, **steps.ends)
+    ja.vtrace(x, values=x, next_values=x, ratios=x, discount=0.9, **steps.ends)
+    ja.retrace(x, q_values=x, next_values=x, ratios=x, discount=0.9, **steps.ends)
+    ja.discounted_returns(x, **steps.ends)  # type: ignore[call-arg]
+    steps.ends["done"]  # type: ignore[typeddict-item]
 
 
 def catches(steps: ja.Steps, spec: ja.specs.Spec) -> None:

@@ -1,6 +1,7 @@
 """Shuffling a pytree's rows into equal minibatches."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, overload
 
@@ -16,23 +17,30 @@ from jaxagents.data.iterators.base import Rows
 from jaxagents.data.iterators.permutations import permutation
 
 
-def movable_rows(tree: PyTree, axis: PyTree) -> tuple[PyTree, int]:
-    """`tree` as arrays whose rows may be reordered, and how many rows they have along `axis`."""
+def movable_rows(tree: PyTree, axis: PyTree, batch_dims: int = 1) -> tuple[PyTree, int]:
+    """`tree` as arrays whose rows may move, and how many lie in `batch_dims` axes from `axis`."""
     tree = store_is_first(as_arrays(tree, "tree"))
     leaves = list(named_leaves(tree, "tree"))
     if not leaves:
         raise ValueError(mistake("tree", "at least one array", repr(tree)))
     axes = _axis_of_each_leaf(axis, tree)
     (first_path, first), first_axis = leaves[0], axes[0]
+    batch = first.shape[first_axis : first_axis + batch_dims]
     for (path, leaf), axis in zip(leaves, axes, strict=True):
         found = f"shape {leaf.shape}"
-        if leaf.ndim <= axis:
+        if leaf.ndim < axis + batch_dims:
             fix = "Give every leaf that axis. A list counts as a pytree, so stack its items."
-            raise ValueError(mistake(path, f"an axis {axis}", found, fix))
-        if leaf.shape[axis] != first.shape[first_axis]:
-            expected = f"{first.shape[first_axis]} rows along axis {axis}, like {first_path}"
-            raise ValueError(mistake(path, expected, found, "Give every leaf as many rows."))
-    return tree, first.shape[first_axis]
+            raise ValueError(mistake(path, f"an axis {axis + batch_dims - 1}", found, fix))
+        if leaf.shape[axis : axis + batch_dims] != batch:
+            rows = " by ".join(map(str, batch))
+            expected = f"{rows} rows along {_name_axes(axis, batch_dims)}, like {first_path}"
+            fix = "Give every leaf as many rows" + (", in one layout." if batch_dims > 1 else ".")
+            raise ValueError(mistake(path, expected, found, fix))
+    return tree, math.prod(batch)
+
+
+def _name_axes(axis: PyTree, batch_dims: int) -> str:
+    return f"axis {axis}" if batch_dims == 1 else f"the {batch_dims} axes from axis {axis}"
 
 
 def _axis_of_each_leaf(axis: PyTree, tree: PyTree) -> tuple[int, ...]:
@@ -51,13 +59,20 @@ def _axis_of_each_leaf(axis: PyTree, tree: PyTree) -> tuple[int, ...]:
 
 @overload
 def minibatches(
-    key: Array, tree: Mapping[str, Array], num_minibatches: int, *, axis: PyTree = 0
+    key: Array,
+    tree: Mapping[str, Array],
+    num_minibatches: int,
+    *,
+    axis: PyTree = 0,
+    batch_dims: int = 1,
 ) -> dict[str, jax.Array]: ...
 @overload
 def minibatches(
-    key: Array, tree: Array | Rows, num_minibatches: int, *, axis: PyTree = 0
+    key: Array, tree: Array | Rows, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
 ) -> Rows: ...
-def minibatches(key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree = 0) -> PyTree:
+def minibatches(
+    key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
+) -> PyTree:
     """Shuffles every leaf alike along `axis`, and stacks equal parts on a new first axis.
 
     Args:
@@ -66,6 +81,8 @@ def minibatches(key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree 
         num_minibatches: `M`, which must divide `N`.
         axis: What to shuffle: 0 for steps, or 1 to keep the lanes of `[T, B]` whole. It may be a
             prefix of `tree`, such as `(1, 0)` for `[T, B]` steps beside a `[B, H]` carry.
+        batch_dims: How many axes, from `axis` on, are first merged into the one of size `N`.
+            With 2, the rows of `[T, B]` are shuffled across both time and lanes.
 
     Returns:
         `[M, N / M, ...]` leaves for `axis=0`, `[M, T, N / M, ...]` for `axis=1`, and so on.
@@ -73,26 +90,30 @@ def minibatches(key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree 
     >>> rollout = {"reward": jnp.zeros((5, 8)), "observation": jnp.zeros((5, 8, 3))}
     >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, axis=1))
     {'observation': (4, 5, 2, 3), 'reward': (4, 5, 2)}
+    >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, batch_dims=2))
+    {'observation': (4, 10, 3), 'reward': (4, 10)}
     """
     key = as_key(key, "key")
     count = static_int(num_minibatches, "num_minibatches", minimum=1)
-    tree, size = movable_rows(tree, axis)
+    batch_dims = static_int(batch_dims, "batch_dims", minimum=1)
+    tree, size = movable_rows(tree, axis, batch_dims)
     if size % count:
-        expected = f"a divisor of the {size} rows along axis {axis}"
+        expected = f"a divisor of the {size} rows along {_name_axes(axis, batch_dims)}"
         fix = "For a padded last batch, use ArrayDataset with drop_remainder=False."
         raise ValueError(mistake("num_minibatches", expected, count, fix))
-    return _minibatches(key, tree, size, count, _axis_of_each_leaf(axis, tree))
+    return _minibatches(key, tree, size, count, _axis_of_each_leaf(axis, tree), batch_dims)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _minibatches(
-    key: jax.Array, tree: PyTree, size: int, count: int, axes: tuple[int, ...]
+    key: jax.Array, tree: PyTree, size: int, count: int, axes: tuple[int, ...], batch_dims: int
 ) -> PyTree:
     rows = permutation(key, size).reshape(count, size // count)
     # Unsigned indices spare JAX the check for negative ones.
     rows = rows.astype(jnp.uint32)
 
     def shuffled(x: jax.Array, axis: int) -> jax.Array:
+        x = x.reshape(*x.shape[:axis], size, *x.shape[axis + batch_dims :])
         return jnp.moveaxis(x[(slice(None),) * axis + (rows,)], axis, 0)
 
     leaves, structure = jax.tree.flatten(tree)
