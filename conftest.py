@@ -5,6 +5,10 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Tests start processes, which share a GPU's memory and must round as this one does.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+jax.config.update("jax_default_matmul_precision", "highest")  # A GPU's default has fewer bits.
 
 # Tests run small programs once, so optimising them costs more than it saves.
 QUICK_COMPILING = [
@@ -18,6 +22,14 @@ if jax.__version_info__ < (0, 11):  # Later ones abort on this flag, which they 
 
 def pytest_addoption(parser):
     parser.addoption("--optimize", action="store_true", help="compile as a user's program does")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    # `worksteal` keeps neighbouring tests on one worker, where they share what it has compiled.
+    if config.getoption("numprocesses", None) and config.option.dist == "no":
+        config.option.dist = "worksteal"
+    return (yield)
 
 
 def pytest_configure(config):
@@ -42,6 +54,13 @@ def promotion(request):
         jax.numpy_dtype_promotion("strict" if strict else "standard"),
         jax.numpy_rank_promotion("raise" if strict else "allow"),
     ):
+        yield
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test that expects a CPU's random draws or programs, which differ by platform."""
+    with jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
