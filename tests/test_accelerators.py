@@ -46,6 +46,7 @@ def test_every_traceable_function_has_a_launch_budget():
     assert {name for name in names if not re.search(rf"\.{name}\b", source)} == set()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_count_follows_loops_and_branches():
     def count(function):
         return h100.count(jax.jit(function).lower(jax.numpy.ones((64, 64))).compile().as_text())

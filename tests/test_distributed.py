@@ -44,6 +44,7 @@ def summary():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_cpu")
 def test_two_processes_agree_with_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

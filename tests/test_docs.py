@@ -21,6 +21,14 @@ def code_of(page):
     return "\n".join(block for block, _ in PAGES[page])
 
 
+def skip_unless_installed(code):
+    for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env", "matplotlib"):
+        if re.search(rf"(import|from) {library}|_{library}\(", code):
+            pytest.importorskip(library)
+    if "import nnx" in code:
+        import_nnx()
+
+
 def marked(page):
     """A page that imports an environment suite runs only where the suites are installed."""
     needs_suites = re.search("import (navix|ale_py)|from mujoco_playground", code_of(page))
@@ -33,12 +41,9 @@ def marked(page):
 
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if PAGES[page]])
+@pytest.mark.usefixtures("on_cpu")
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
-    for library in ("gymnax", "gymnasium", "minari", "distrax", "dm_env"):
-        if re.search(rf"import {library}|_{library}\(", code_of(page)):
-            pytest.importorskip(library)
-    if "import nnx" in code_of(page):
-        import_nnx()
+    skip_unless_installed(code_of(page))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     names = {"__name__": "__main__"}
@@ -59,9 +64,9 @@ def docstrings_with_examples():
 
 
 @pytest.mark.parametrize(("module", "text"), list(docstrings_with_examples()))
+@pytest.mark.usefixtures("on_cpu")
 def test_a_docstrings_example_runs(module, text):
-    if "import nnx" in text:
-        import_nnx()
+    skip_unless_installed(text)
     names = dict(vars(importlib.import_module(module)))
     examples = doctest.DocTestParser().get_doctest(text, names, module, None, 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0

@@ -157,7 +157,9 @@ CASES += [(use, "sharded") for use in USES if use not in BY_SHARD]
 
 @pytest.mark.parametrize(("use", "way"), CASES)
 @pytest.mark.slow
-def test_the_same_whichever_way(use, way):
+def test_the_same_whichever_way(use, way, request):
+    if way in ("replicated", "sharded"):
+        request.getfixturevalue("on_cpu")  # Where the mesh is.
     given = steps = random_steps(0, (4, 2), end=0.2, hole=0)
     if way == "NumPy":
         given = jax.device_get(steps)

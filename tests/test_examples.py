@@ -1,5 +1,6 @@
 """The examples run, and learn. docs/examples.md has their scores at full length."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -9,60 +10,59 @@ import chex
 import jax
 import pytest
 
-pytest.importorskip("gymnax")
-from examples import (
-    behaviour_cloning,
-    dqn,
-    grpo,
-    policy_gradient,
-    ppo_gymnasium,
-    ppo_gymnax,
-    ppo_recurrent,
-    ppo_sharded,
-    ppo_suites,
-    sac,
-)
-
 pytestmark = [pytest.mark.lenient, pytest.mark.slow]
+
+
+def example(name):
+    """Skips only for want of the `examples` extra. Any other failed import is an error."""
+    try:
+        return importlib.import_module(f"examples.{name}")
+    except ModuleNotFoundError as error:
+        if error.name in ("gymnax", "gymnasium", "tqdm", "matplotlib"):
+            pytest.importorskip(error.name)
+        raise
 
 
 @pytest.mark.optimized
 def test_the_main_example_solves_cartpole():
-    assert policy_gradient.main() >= 475
+    assert example("policy_gradient").main() >= 475
 
 
 def test_ppo_on_gymnax(tmp_path):
-    assert (ppo_gymnax.main(seeds=2, updates=20, plot=tmp_path / "curves.png") > 100).all()
+    returns = example("ppo_gymnax").main(seeds=2, updates=20, plot=tmp_path / "curves.png")
+    assert (returns > 100).all()
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 # A random policy scores about 22 on CartPole, and about -1200 on Pendulum.
 def test_ppo_on_gymnasium():
-    assert ppo_gymnasium.main(updates=30) > -900
+    assert example("ppo_gymnasium").main(updates=30) > -900
 
 
 def test_recurrent_ppo():
-    assert ppo_recurrent.main(updates=80) > 100
+    assert example("ppo_recurrent").main(updates=80) > 100
 
 
 def test_dqn():
-    assert dqn.main(rounds=8) > 100
+    assert example("dqn").main(rounds=8) > 100
 
 
 def test_behaviour_cloning():
     pytest.importorskip("minari")
-    assert behaviour_cloning.main(lanes=4, updates=500) > 100
+    assert example("behaviour_cloning").main(lanes=4, updates=500) > 100
 
 
 def test_grpo_learns_to_use_its_tool():
     # Guessing scores 0.25, and copying the reply to a random query 0.44.
-    before, after = grpo.main(updates=200)
+    before, after = example("grpo").main(updates=200)
     assert before < 0.3 and after > 0.6
 
 
 @pytest.mark.suites
 def test_ppo_on_a_suite_with_continuous_actions(tmp_path):
-    random, trained = ppo_suites.main("brax/inverted_pendulum", 0, 20, tmp_path / "curve.png")
+    random, trained = example("ppo_suites").main(
+        "brax/inverted_pendulum", 0, 20, tmp_path / "curve.png"
+    )
     assert trained > 2 * random
 
 
@@ -84,6 +84,7 @@ def test_mappo():
 
 @pytest.mark.suites
 def test_sac(tmp_path, monkeypatch):
+    sac = example("sac")
     monkeypatch.setattr(sac, "HIDDEN", 32)
     before, after = sac.main("InvertedPendulum-v5", updates=3000, plot=tmp_path / "curve.png")
     assert after > 2 * before
@@ -103,6 +104,7 @@ def test_dqn_on_atari_stores_whole_games(monkeypatch):
 
 
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, capsys):
+    ppo_sharded = example("ppo_sharded")
     command = [sys.executable, ppo_sharded.__file__, tmp_path / "broken", "--updates=50"]
     with subprocess.Popen(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}) as process:
         while process.poll() is None and not any((tmp_path / "broken").glob("?0")):

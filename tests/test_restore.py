@@ -103,6 +103,7 @@ def test_it_is_host_only(tmp_path):
 
 @each_release
 @pytest.mark.parametrize("name", ["moments", "tracker"])
+@pytest.mark.usefixtures("on_cpu")
 def test_flax_bytes_of_an_earlier_layout_open(folder, name):
     with np.load(folder / "expected.npz") as file:
         saved = {key.split(":.")[1]: file[key] for key in file if key.startswith(f"{name} leaves")}

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxagents as ja
 from tests.oracles import METHODS, random_steps
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
 KEY, LANES, SHARDS = jax.random.key(0), PartitionSpec(None, "lanes"), PartitionSpec("lanes")
 COLLECTIVES = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 ways = pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])

@@ -16,6 +16,7 @@ from jaxagents import specs
 from tests.stored import cases
 from tests.stored.cases import CASES
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
 FOLDERS = sorted(Path(__file__).with_name("stored").glob("v*"))
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 

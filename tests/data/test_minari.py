@@ -19,6 +19,7 @@ minari = pytest.importorskip("minari")
 pytest.importorskip("h5py")
 spaces = pytest.importorskip("gymnasium.spaces")
 pytest.importorskip("pyarrow")
+pytest.importorskip("PIL")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])

@@ -30,6 +30,7 @@ def test_every_row_appears_once_and_leaves_stay_aligned(axis):
 def shuffled(request, monkeypatch):
     """Shuffles `range(size)` with the algorithm for each platform, whatever this one is."""
     if request.param == "cpu":
+        request.getfixturevalue("on_cpu")
         return lambda key, size: minibatches(key, jnp.arange(size), 1)[0]
     monkeypatch.setattr(permutations, "dispatch", lambda _, *args: dispatch("parallel", *args))
     return permutations.permutation  # Not jitted, so no cached program is reused or left behind.

@@ -4,34 +4,39 @@ Episode `e` shows `10e`, `10e + 1` and so on, and lasts as many steps as the lan
 Odd episodes terminate and even ones are truncated. The reward is the next observation.
 """
 
-import gymnasium
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxagents import specs
 
 ACTION_SPEC = specs.BoundedTensorSpec((), np.int32, 0, 9)
 
 
-class Scripted(gymnasium.Env):
-    observation_space = gymnasium.spaces.Dict({"x": gymnasium.spaces.Box(0, 1e6, (1,))})
-    action_space = gymnasium.spaces.Discrete(10)
+def gymnasium_env():
+    gymnasium = pytest.importorskip("gymnasium")
 
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.x = 10 if seed is not None else self.x // 10 * 10 + 10
-        return {"x": np.float32([self.x])}, {}
+    class Scripted(gymnasium.Env):
+        observation_space = gymnasium.spaces.Dict({"x": gymnasium.spaces.Box(0, 1e6, (1,))})
+        action_space = gymnasium.spaces.Discrete(10)
 
-    def step(self, action):
-        self.x += 1
-        end, odd = self.x % 10 >= action, self.x // 10 % 2 == 1
-        return (
-            {"x": np.float32([self.x])},
-            float(self.x),
-            end and odd,
-            end and not odd,
-            {"twice": 2 * self.x},
-        )
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.x = 10 if seed is not None else self.x // 10 * 10 + 10
+            return {"x": np.float32([self.x])}, {}
+
+        def step(self, action):
+            self.x += 1
+            end, odd = self.x % 10 >= action, self.x // 10 % 2 == 1
+            return (
+                {"x": np.float32([self.x])},
+                float(self.x),
+                end and odd,
+                end and not odd,
+                {"twice": 2 * self.x},
+            )
+
+    return Scripted()
 
 
 # A JAX reset remembers nothing, so there the script repeats episode 1, and `params` picks the flag.

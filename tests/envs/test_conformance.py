@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-
-gymnasium = pytest.importorskip("gymnasium")
-from tests.envs import scripted  # noqa: E402
+from tests.envs import scripted
 
 LENGTHS = (2, 1, 3)
 MODES = ("NextStep", "SameStep", "Disabled")
@@ -31,16 +29,17 @@ def collector(request):
         pytest.importorskip("gymnax")
         yield ja.envs.GymnaxCollector(scripted.gymnax_env(), 3, info_fn=keep)
     else:
+        gymnasium = pytest.importorskip("gymnasium")
         how, mode = request.param.split("-")
         options = {"autoreset_mode": mode, "copy": False}
         if how == "sync":
-            env = gymnasium.vector.SyncVectorEnv([scripted.Scripted] * 3, **options)
+            env = gymnasium.vector.SyncVectorEnv([scripted.gymnasium_env] * 3, **options)
         else:
             env = gymnasium.vector.AsyncVectorEnv(
-                [scripted.Scripted] * 3, context="spawn", **options
+                [scripted.gymnasium_env] * 3, context="spawn", **options
             )
         # Another instance, whose mode overwrites the metadata that they share.
-        gymnasium.vector.SyncVectorEnv([scripted.Scripted], autoreset_mode="SameStep")
+        gymnasium.vector.SyncVectorEnv([scripted.gymnasium_env], autoreset_mode="SameStep")
         yield ja.envs.GymnasiumCollector(env, info_fn=keep)
         env.close()
 

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-
-gymnasium = pytest.importorskip("gymnasium")
-from tests.envs import scripted  # noqa: E402
+from tests.envs import scripted
 
 KEY, LENGTHS = jax.random.key(0), (2, 1, 5)
 
@@ -28,9 +26,9 @@ def made(request):
     if request.param == "compiled":
         options = dict(action_spec=scripted.ACTION_SPEC, info_fn=keep)
         return ja.envs.Collector(scripted.reset, scripted.step, 3, **options), True, 0
-    env = [scripted.Scripted() for _ in LENGTHS]
+    env = [scripted.gymnasium_env() for _ in LENGTHS]
     if request.param == "filler":
-        env = gymnasium.vector.SyncVectorEnv([scripted.Scripted] * 3)
+        env = pytest.importorskip("gymnasium").vector.SyncVectorEnv([scripted.gymnasium_env] * 3)
     return ja.envs.make_collector(env, info_fn=keep), None, 10
 
 
@@ -85,7 +83,7 @@ def test_a_traced_evaluation_maps_and_has_no_gradient():
 
 
 def test_evaluating_on_the_host_makes_a_state_stale():
-    collector = ja.envs.make_collector([scripted.Scripted() for _ in LENGTHS])
+    collector = ja.envs.make_collector([scripted.gymnasium_env() for _ in LENGTHS])
     state = collector.init(KEY)
     collector.evaluate(KEY, policy, None, max_steps=5)
     with pytest.raises(ValueError, match="To evaluate, use a collector and an environment of its"):

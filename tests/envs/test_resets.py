@@ -59,6 +59,7 @@ def test_however_many_lanes_end(platform):
     assert len(np.unique(steps.observation[steps.is_first], axis=0)) == steps.is_first.sum()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_only_the_lanes_that_end_are_reset():
     calls = []
 
@@ -119,8 +120,11 @@ def test_gradients_flow_through_resets():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_cpu")
 def test_sharded_lanes(platform):
-    mesh = jax.make_mesh((4,), ("lanes",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (4,), ("lanes",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
 
     def by_shard(how):
         def own(keys):

@@ -200,7 +200,8 @@ def test_features_equality_and_the_view():
     others.append(ja.pack_history(steps.replace(action=steps.action + 1), 0.9))
     assert not any(history == other for other in others)
     assert f"num_steps={history.num_steps}" in repr(history)
-    assert ja.pack_history(steps, 0.9, device=jax.devices()[-1]).device == jax.devices()[-1]
+    other = jax.devices("cpu")[-1]
+    assert ja.pack_history(steps, 0.9, device=other).device == other
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ def test_the_rows_are_in_files_that_go_with_the_replay(tmp_path):
     assert mapped() == 0
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_a_state_moves_between_host_and_device(tmp_path):
     replay = filled(directory=tmp_path)
     view = replay.state
@@ -178,16 +179,18 @@ def test_a_draw_copies_only_the_rows_that_it_reads(on_disk, tmp_path):
     assert peak_megabytes() - before < 250
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_beside_an_accelerator_only_batches_leave_the_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     due = filled().sample_transitions(KEY, 16, discount=0.5)
     assert not due.observation.committed
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with jax.default_device(accelerator := jax.devices()[1]):
+    with jax.default_device(accelerator := jax.devices("cpu")[1]):
         replay = filled()
         batch = replay.sample_transitions(jax.device_put(KEY, accelerator), 16, discount=0.5)
         replay.set_priorities(batch.indices, batch.reward)
     assert {x.device for x in jax.tree.leaves(batch)} == {accelerator}
-    assert {x.device for x in jax.tree.leaves(replay._index)} == {jax.devices()[0]}
+    assert {x.device for x in jax.tree.leaves(replay._index)} == {jax.devices("cpu")[0]}
     chex.assert_trees_all_equal(*jax.device_get((batch, due)))
 
 
