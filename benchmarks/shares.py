@@ -39,19 +39,18 @@ def idle_collection(steps: ja.Steps) -> Callable[[], Any]:
 
 @jax.jit
 def statistics(steps: ja.Steps, values: jax.Array) -> Any:
-    flags = {"terminated": steps.terminated, "truncated": steps.interrupted, "valid": steps.valid}
     advantages, targets = ja.gae(
-        steps.reward, values=values, next_values=values, discount=0.99, lambda_=0.9, **flags
+        steps.reward, values=values, next_values=values, discount=0.99, lambda_=0.9, **steps.ends
     )
     tracked = ja.EpisodeTracker.init(steps.shape[1]).update(steps)
     return ja.standardize(advantages, steps.valid), targets, tracked
 
 
-def shuffles(rows: Any, epochs: int, parts: int, axis: Any) -> Callable[[], Any]:
+def shuffles(rows: Any, epochs: int, parts: int, **options: Any) -> Callable[[], Any]:
     @jax.jit
     def run(rows: Any, keys: jax.Array) -> Any:
         def epoch(_: Any, key: jax.Array) -> Any:
-            return ja.minibatches(key, rows, parts, axis=axis), None
+            return ja.minibatches(key, rows, parts, **options), None
 
         return jax.lax.scan(epoch, epoch(None, keys[0])[0], keys[1:])[0]
 
@@ -76,13 +75,13 @@ def craftax() -> Contenders:
         inputs = [moments.normalize(x, clip=5) for x in (steps.observation, steps.next_observation)]
         return inputs, moments.update(steps.observation, steps.valid), scaler.update(steps, 0.99)
 
-    rows, _ = ja.flatten_batch((steps.observation, steps.extras, steps.reward, steps.valid), 2)
+    rows = (steps.observation, steps.extras, steps.reward, steps.valid)
     return {
         "whole": whole,
         "collecting": idle_collection(steps),
         "normalisers": partial(normalisers, *agent[1:], steps),
         "targets and tracker": partial(statistics, steps, steps.reward),
-        "minibatches": shuffles(rows, ppo_suites.EPOCHS, ppo_suites.MINIBATCHES, 0),
+        "minibatches": shuffles(rows, ppo_suites.EPOCHS, ppo_suites.MINIBATCHES, batch_dims=2),
     }
 
 
@@ -100,7 +99,7 @@ def recurrent() -> Contenders:
         "whole": partial(update, learner, carry, state, tracker, KEY),
         "collecting": idle_collection(steps),
         "targets and tracker": partial(statistics, steps, steps.reward),
-        "minibatches": shuffles((carry, steps), example.EPOCHS, example.MINIBATCHES, (0, 1)),
+        "minibatches": shuffles((carry, steps), example.EPOCHS, example.MINIBATCHES, axis=(0, 1)),
     }
 
 

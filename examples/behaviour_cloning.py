@@ -74,7 +74,7 @@ def evaluate(student, key, episodes=100):
         return student, student(timestep.observation).argmax(-1), None
 
     result = cartpole(episodes).evaluate(key, greedy, student, max_steps=TIME_LIMIT)
-    return float(result.returns.mean())
+    return float(result.mean_return)
 
 
 def main(seed=0, lanes=32, updates=3000, episodes=100):

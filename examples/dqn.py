@@ -72,10 +72,11 @@ def main(seed=0, rounds=40):
     run = (params, jax.tree.map(jnp.copy, params), optimizer.init(params), state, replay, tracker)
     for i in (bar := trange(rounds)):
         run, episodes = train(run, max(0.1, 1 - 5 * i / rounds), keys[i])
-        bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
+        if episodes.valid.any():
+            bar.set_description(f"return {episodes.mean_return:3.0f}")
 
     judge = ja.envs.make_collector(env, 100)
-    score = judge.evaluate(judge_key, policy, (run[0], 0.0), max_steps=500).returns.mean()
+    score = judge.evaluate(judge_key, policy, (run[0], 0.0), max_steps=500).mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

@@ -98,12 +98,7 @@ def main(seed=0, updates=600):
         groups = score.reshape(PROMPTS, GROUP)
         relative = jax.vmap(ja.standardize)(groups, jnp.ones_like(groups, bool)).ravel()
         advantages = ja.discounted_returns(
-            jnp.where(steps.terminated, relative, 0),
-            discount=1.0,
-            terminated=steps.terminated,
-            truncated=None,
-            valid=steps.valid,
-            active=active,
+            jnp.where(steps.terminated, relative, 0), discount=1.0, active=active, **steps.ends
         )
         # Sequences of 4, 8 and 12 rows fill these lanes exactly: a third fewer rows than padded.
         lanes = ja.to_lanes(steps, length=LANE_LENGTH, num_lanes=LANES)

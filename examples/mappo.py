@@ -80,8 +80,7 @@ def main(seed=0, updates=300):
             next_values=critic.apply(params["critic"], steps.next_observation),
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,  # This game only ever runs out of time.
+            **steps.ends,
         )
         rows = (carry, steps, ja.standardize(advantages, steps.valid), targets)
 
@@ -105,7 +104,7 @@ def main(seed=0, updates=300):
         result = collector.evaluate(
             judge_key, policy, (params, blank), max_steps=200, episodes_per_lane=4
         )
-        return float(result.returns.mean())
+        return float(result.mean_return.mean())
 
     run = (params, optimizer.init(params)), blank, state, ja.ReturnScaler.init(LANES, team)
     for key in tqdm(keys):

@@ -85,10 +85,10 @@ def main(seed=0, updates=150):
         learn(steps, rngs())
         tracker, episodes = tracker.update(steps)
         if episodes.valid.any():
-            bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
+            bar.set_description(f"return {episodes.mean_return:3.0f}")
 
     judge = ja.envs.make_collector(env, 100)
-    score = judge.evaluate(rngs(), policy, agent.networks, max_steps=500).returns.mean()
+    score = judge.evaluate(rngs(), policy, agent.networks, max_steps=500).mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

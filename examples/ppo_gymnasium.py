@@ -69,15 +69,14 @@ def main(seed=0, updates=80):
             next_values=networks.apply(learner[0], next_inputs)[2],
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,
-            valid=steps.valid,
+            **steps.ends,
         )
         advantages = ja.standardize(advantages, steps.valid)
-        rows, _ = ja.flatten_batch((inputs, *steps.extras, advantages, targets, steps.valid), 2)
+        rows = (inputs, *steps.extras, advantages, targets, steps.valid)
 
         def epoch(learner, key):
-            return jax.lax.scan(descend, learner, ja.minibatches(key, rows, MINIBATCHES))
+            batches = ja.minibatches(key, rows, MINIBATCHES, batch_dims=2)
+            return jax.lax.scan(descend, learner, batches)
 
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
         return learner, moments.update(steps.observation, steps.valid)
@@ -92,13 +91,13 @@ def main(seed=0, updates=80):
         learner, moments = update(learner, moments, steps, keys[i])
         tracker, episodes = tracker.update(steps)
         if episodes.valid.any():
-            bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):5.0f}")
+            bar.set_description(f"return {episodes.mean_return:5.0f}")
 
     result = collector.evaluate(
         judge_key, policy, (learner[0], moments), max_steps=2000, episodes_per_lane=7
     )
     env.close()
-    score = result.returns.mean()
+    score = result.mean_return
     print(f"Mean return over {result.returns.size} evaluation episodes: {score:.1f}")
     return float(score)
 

@@ -73,21 +73,21 @@ def train(key, env, updates, progress=None):
             next_values=value(params, steps.next_observation),
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,
+            **steps.ends,
         )
         old = log_probability(steps.extras, steps.action)
         advantages = ja.standardize(advantages, steps.valid)
-        rows, _ = ja.flatten_batch((steps.observation, steps.action, old, advantages, targets), 2)
+        rows = (steps.observation, steps.action, old, advantages, targets)
 
         def epoch(learner, key):
-            return jax.lax.scan(descend, learner, ja.minibatches(key, rows, MINIBATCHES))
+            batches = ja.minibatches(key, rows, MINIBATCHES, batch_dims=2)
+            return jax.lax.scan(descend, learner, batches)
 
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
         tracker, episodes = tracker.update(steps)
         if progress:
             jax.debug.callback(progress)
-        return (learner, state, tracker), episodes.returns.sum() / episodes.valid.sum()
+        return (learner, state, tracker), episodes.mean_return
 
     keys, blank = jax.random.split(key, 4), ja.specs.zero_spec_nest(collector.observation_spec)
     params = {"actor": actor.init(keys[0], blank), "critic": critic.init(keys[1], blank)}
@@ -99,7 +99,7 @@ def train(key, env, updates, progress=None):
 def evaluate(key, env, params):
     """The mean return of 100 episodes, one a lane."""
     judge = ja.envs.make_collector(env, 100)
-    return judge.evaluate(key, policy, params, max_steps=500).returns.mean()
+    return judge.evaluate(key, policy, params, max_steps=500).mean_return
 
 
 def main(seeds=5, updates=128, plot="ppo_gymnax.png"):

@@ -80,8 +80,7 @@ def build(env, updates, memory):
             next_values=next_values,
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,
+            **steps.ends,
         )
         rows = (carry, steps, ja.standardize(advantages, steps.valid), targets)
 
@@ -108,10 +107,10 @@ def main(seed=0, updates=400, memory=True):
     for key in (bar := tqdm(keys)):
         learner, carry, state, tracker, episodes = update(learner, carry, state, tracker, key)
         if episodes.valid.any():
-            bar.set_description(f"return {ja.masked_mean(episodes.returns, episodes.valid):3.0f}")
+            bar.set_description(f"return {episodes.mean_return:3.0f}")
 
     judge, agent = ja.envs.make_collector(env, 100), (learner[0], jnp.zeros((100, HIDDEN)))
-    score = judge.evaluate(judge_key, policy, agent, max_steps=500).returns.mean()
+    score = judge.evaluate(judge_key, policy, agent, max_steps=500).mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

@@ -72,9 +72,7 @@ def main(checkpoints, seed=0, updates=100, save_every=10):
         return shared, jax.tree.map(lambda x: jnp.expand_dims(x, 0), own)
 
     @jax.jit
-    @partial(
-        jax.shard_map, mesh=mesh, in_specs=(SHARED, SPLIT), out_specs=((SHARED, SPLIT), SHARED)
-    )
+    @partial(jax.shard_map, mesh=mesh, in_specs=(SHARED, SPLIT), out_specs=((SHARED, SPLIT), SPLIT))
     def update(shared, own):
         (learner, moments), (state, tracker, key) = shared, jax.tree.map(lambda x: x[0], own)
         state, _, steps = collector.collect(state, policy, (learner[0], moments), ROLLOUT)
@@ -85,39 +83,39 @@ def main(checkpoints, seed=0, updates=100, save_every=10):
             next_values=Networks().apply(learner[0], next_inputs)[1],
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,
+            **steps.ends,
         )
         advantages = ja.standardize(advantages, steps.valid, axis_name="devices")
-        rows, _ = ja.flatten_batch((inputs, steps.action, steps.extras, advantages, targets), 2)
+        rows = (inputs, steps.action, steps.extras, advantages, targets)
 
         def epoch(learner, key):
-            return jax.lax.scan(descend, learner, ja.minibatches(key, rows, MINIBATCHES))
+            batches = ja.minibatches(key, rows, MINIBATCHES, batch_dims=2)
+            return jax.lax.scan(descend, learner, batches)
 
         keys = jax.random.split(key, 1 + EPOCHS)
         learner, _ = jax.lax.scan(epoch, learner, keys[1:])
         moments = moments.update(steps.observation, axis_name="devices")
         tracker, episodes = tracker.update(steps)
         own = jax.tree.map(lambda x: x[None], (state, tracker, keys[0]))
-        score = ja.masked_mean(episodes.returns, episodes.valid, axis_name="devices")
-        return ((learner, moments), own), score
+        return ((learner, moments), own), episodes
 
     run, done = init(jax.random.key(seed)), 0
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(Path(checkpoints).resolve(), options=options) as manager:
         if manager.latest_step() is not None:
             done = manager.latest_step()
-            run = manager.restore(done, args=ocp.args.StandardRestore(run))
+            run = ja.restore(manager.directory, run)
             print(f"Resumed after update {done}")
         for i in (bar := trange(done + 1, updates + 1, initial=done, total=updates)):
-            run, score = update(*run)
-            bar.set_description(f"return {score:3.0f}")
+            run, episodes = update(*run)
+            if episodes.valid.any():
+                bar.set_description(f"return {episodes.mean_return:3.0f}")
             if i % save_every == 0 or i == updates:
                 manager.save(i, args=ocp.args.StandardSave(run))
 
     (params, _), moments = jax.device_get(run[0])
     judge, key = ja.envs.make_collector(env, 100), jax.random.key(seed)
-    score = judge.evaluate(key, policy, (params, moments), max_steps=500).returns.mean()
+    score = judge.evaluate(key, policy, (params, moments), max_steps=500).mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return run
 

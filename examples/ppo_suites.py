@@ -142,16 +142,14 @@ class PPO:
             next_values=self.networks.apply(learner[0], *next_inputs)[1],
             discount=DISCOUNT,
             lambda_=LAMBDA,
-            terminated=steps.terminated,
-            truncated=steps.interrupted,
-            valid=steps.valid,
+            **steps.ends,
         )
         advantages = ja.standardize(advantages, steps.valid)
         rows = (inputs, draw, log_probability, advantages, targets, steps.valid)
-        rows, _ = ja.flatten_batch(rows, 2)
 
         def epoch(learner, key):
-            return jax.lax.scan(self.descend, learner, ja.minibatches(key, rows, MINIBATCHES))
+            batches = ja.minibatches(key, rows, MINIBATCHES, batch_dims=2)
+            return jax.lax.scan(self.descend, learner, batches)
 
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
         seen = jax.vmap(jax.vmap(features))(steps.observation)
@@ -174,10 +172,11 @@ def main(env, seed=0, updates=200, plot="ppo_suites.png"):
         agent = update(agent, steps, keys[i])
         tracker, episodes = track(tracker, steps)
         if episodes.valid.any():
-            score = float(ja.masked_mean(episodes.returns, episodes.valid))
+            score = float(episodes.mean_return)
             curve[(i + 1) * LANES * ROLLOUT] = score
             bar.set_description(f"return {score:.1f}")
 
+    # Unlike mean_return, this also counts the episodes that LONGEST cuts short.
     random, trained = (
         float(collector.evaluate(judge_key, policy, agent, max_steps=LONGEST).returns.mean())
         for policy in (ppo.random_policy, ppo.policy)

@@ -114,7 +114,7 @@ def main(env="Hopper-v5", seed=0, updates=20_000, plot="sac.png"):
 
     def score(actor):
         result = judge.evaluate(jax.random.key(seed), sac.greedy_policy, actor, max_steps=1000)
-        return float(result.returns.mean())
+        return float(result.returns.mean())  # Unlike mean_return, this counts unfinished episodes.
 
     actor, curve = run[0][0]["actor"], {}
     before = score(actor)

@@ -49,8 +49,7 @@ def loss(params, steps):
         # What is good for the next mover is bad for this one, unless they are the same.
         discount=jnp.where((mover == next_mover).all(-1), 1.0, -1.0),
         lambda_=0.8,
-        terminated=steps.terminated,
-        truncated=steps.interrupted,
+        **steps.ends,
     )
     chosen = (log_policy * nn.one_hot(steps.action, 9)).sum(-1)
     entropy = -(jnp.exp(log_policy) * log_policy).sum(-1)
