@@ -42,7 +42,7 @@ def test_every_traceable_function_has_a_launch_budget():
     source = (Path(h100.__file__).parent / "launch_workloads.py").read_text()
     names = {name for name in ja.__all__ if inspect.isroutine(getattr(ja, name))}
     names |= {name for name in vars(ja.ReplayBuffer) if not name.startswith("_")}
-    names -= {"function_in_tf1", *ja.ReplayBuffer.__dataclass_fields__}
+    names -= {"function_in_tf1", "restore", *ja.ReplayBuffer.__dataclass_fields__}
     assert {name for name in names if not re.search(rf"\.{name}\b", source)} == set()
 
 

@@ -88,3 +88,17 @@ def test_evaluating_on_the_host_makes_a_state_stale():
     collector.evaluate(KEY, policy, None, max_steps=5)
     with pytest.raises(ValueError, match="To evaluate, use a collector and an environment of its"):
         collector.collect(state, policy, None, 1)
+
+
+@pytest.mark.optimized
+def test_a_million_small_rewards_add_up_and_the_mean_leaves_out_a_cut_episode():
+    def step(key, t, last, params):
+        return t + 1, 0.0, 0.1, t == last, False, {}
+
+    spec = ja.specs.TensorSpec((), np.int32)
+    collector = ja.envs.Collector(lambda *_: (0, 0.0), step, 3, action_spec=spec)
+    lasts = jnp.int32([10**6 - 1, 9, -1])
+    with pytest.warns(UserWarning, match="1 of 3 unfinished"):
+        found = collector.evaluate(KEY, lambda x, *_: (x, x, None), lasts, max_steps=10**6)
+    np.testing.assert_allclose(found.returns[0], [1e5, 1, 1e5], rtol=1e-6)
+    assert found.mean_return == pytest.approx((1e5 + 1) / 2)
