@@ -15,8 +15,8 @@ from jaxagents._core.keys import as_key
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.compiling.programs import Programs, Source
 from jaxagents.envs import compiled_loop, evaluation
+from jaxagents.envs.base import CollectorState
 from jaxagents.envs.batched import BatchedEnv
-from jaxagents.envs.compiled_loop import CollectorState
 from jaxagents.envs.evaluation import Evaluation
 from jaxagents.envs.policy import Policy, policy_programs
 from jaxagents.envs.policy_state import Carried, split

@@ -1,6 +1,5 @@
 """The loop over a JAX environment: start, take steps, or play episodes to their ends."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,31 +7,16 @@ import jax.numpy as jnp
 
 from jaxagents import specs
 from jaxagents._core.loops import scan, vary_alike
-from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import evaluation
+from jaxagents.envs.base import CollectorState
 from jaxagents.envs.batched import BatchedEnv, cast_like
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.policy import TimeStep, act, first_timestep, next_timestep
+from jaxagents.envs.policy import act, first_timestep, next_timestep
 from jaxagents.envs.policy_state import changed_leaves
 from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, from_fields
-
-
-@pytree
-@dataclasses.dataclass(frozen=True)
-class CollectorState:
-    """Where every lane stands. `state.replace(env_params=...)` compiles nothing anew."""
-
-    env_state: PyTree
-    env_params: PyTree
-    timestep: TimeStep
-    key: jax.Array
-    _count: jax.Array  # Steps taken, which picks each step's keys.
-    _elapsed: jax.Array  # Steps in each lane's episode.
-
-    replace = dataclasses.replace
 
 
 def start(env: BatchedEnv, action_spec: PyTree, key: jax.Array, params: PyTree) -> CollectorState:

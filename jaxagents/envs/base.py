@@ -1,0 +1,134 @@
+"""What every collector has, whether its environment is written in JAX or runs on the host."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+
+from jaxagents._core.pytrees import pytree
+from jaxagents._core.types import PyTree, Tree
+from jaxagents.envs.evaluation import Evaluation
+from jaxagents.envs.policy import Policy, TimeStep
+from jaxagents.history import Steps
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class CollectorState:
+    """Where every lane stands. `state.replace(env_params=...)` compiles nothing anew.
+
+    On the host, `env_state` and `env_params` are None.
+    """
+
+    env_state: PyTree
+    env_params: PyTree
+    timestep: TimeStep
+    key: jax.Array
+    _count: Any  # Steps taken, which picks each step's keys.
+    _elapsed: Any  # Steps in each lane's episode.
+
+    replace = dataclasses.replace
+    _child_names: ClassVar[Any] = [
+        "env_state",
+        "env_params",
+        "timestep",
+        "key",
+        "_count",
+        "_elapsed",
+    ]
+
+    # Orbax refuses arrays of size 0, which physics engines have, so those are no leaves here.
+    def _flatten(self) -> tuple[list[Any], None]:
+        env_state = _hide_empty(self.env_state, getattr(self._elapsed, "shape", ()))
+        env_params = _hide_empty(self.env_params, ())
+        return [env_state, env_params, self.timestep, self.key, self._count, self._elapsed], None
+
+    @classmethod
+    def _unflatten(cls, _: None, children: Sequence[Any]) -> Self:
+        env_state, env_params, *rest = children
+        lanes = getattr(rest[-1], "shape", ())
+        return cls(_show_empty(env_state, lanes), _show_empty(env_params, ()), *rest)
+
+
+def _hide_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
+    return tree
+
+
+def _show_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
+    return tree
+
+
+class BaseCollector(abc.ABC):
+    """The type of what `make_collector` gives: a `Collector`, or one on the host.
+
+    Attributes:
+        num_envs: How many lanes.
+        action_spec: One lane's action.
+        agents: The names of a reward's entries, where there are several agents.
+    """
+
+    num_envs: int
+    action_spec: PyTree
+    agents: tuple[str, ...]
+
+    @property
+    @abc.abstractmethod
+    def observation_spec(self) -> PyTree:
+        """One lane's observation."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
+        """Starts an episode in every lane."""
+
+    @abc.abstractmethod
+    def collect(
+        self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
+    ) -> tuple[CollectorState, Tree, Steps]:
+        """Takes `num_steps` in every lane: `(state, policy_state, steps)`, `[num_steps, num_envs]`.
+
+        `policy(policy_state, timestep, key) -> (policy_state, action, extras)` sees all lanes.
+        It is compiled, and compiled again if a value that it names changes, so keep what changes
+        often in `policy_state`. NNX objects there are updated in place.
+        """
+
+    @abc.abstractmethod
+    def evaluate(
+        self,
+        key: jax.Array,
+        policy: Policy,
+        policy_state: PyTree,
+        *,
+        max_steps: int,
+        episodes_per_lane: int = 1,
+        num_envs: int | None = None,
+        env_params: PyTree = None,
+    ) -> Evaluation:
+        """Plays each lane's first episodes to their ends, so that short ones are not favoured.
+
+        It stores no rollout, stops when all are done, and has no gradient. An episode that is
+        still going after a lane's `max_steps` steps in all is not `valid`, and gets a warning.
+        `num_envs` is another number of lanes, for a JAX environment.
+        """
+
+    @abc.abstractmethod
+    def record(
+        self,
+        key: jax.Array,
+        policy: Policy,
+        policy_state: PyTree,
+        view: Callable[[Any], PyTree],
+        *,
+        max_steps: int,
+        env_params: PyTree = None,
+    ) -> Steps:
+        """Each lane's first episode, as `[max_steps, num_envs]` steps that are invalid after it.
+
+        Their `observation` and `next_observation` are `view(env_state)`, for one lane, before and
+        after each step. On the host, `view` is given one environment.
+        """
+
+    @abc.abstractmethod
+    def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
+        """What `collect` would give for one step, as `[1, num_envs]` `ShapeDtypeStruct`s."""
