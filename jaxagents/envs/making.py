@@ -5,19 +5,15 @@ from typing import Any, TypedDict, Unpack, cast, get_args
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
+from jaxagents.envs import host_making
 from jaxagents.envs.collector import Collector
-from jaxagents.envs.host_env import EnvList
-from jaxagents.envs.host_loop import HostCollector
 from jaxagents.envs.resets import Resets
 from jaxagents.envs.suites import (
     brax,
     craftax,
-    dm_env,
-    gymnasium,
     gymnax,
     jaxmarl,
     jumanji,
-    pettingzoo,
     pgx,
     playground,
 )
@@ -34,6 +30,7 @@ class Options(TypedDict, total=False):
 
     action_spec: PyTree
     max_episode_steps: int | None
+    action_repeat: int | None
     info_fn: Callable[[Any], PyTree] | None
     resets: Resets
     env_params_axes: PyTree
@@ -67,24 +64,13 @@ def make_collector(env: Any, num_envs: int | None = None, **options: Unpack[Opti
         raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(options["resets"])))
     if adapter := _compiled_adapter(env):
         return adapter.make(env, num_envs, **options)
-
-    is_vector = is_a(env, "gymnasium", "VectorEnv")
-    for name in ("action_spec", "env_params_axes", *["max_episode_steps"] * is_vector):
-        if options.get(name) is not None:
-            fix = "Set it on the environment when you make it."
-            raise ValueError(mistake(name, "None for this environment", options.get(name), fix))
-    made: HostCollector
-    if is_vector:
-        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
-    else:
-        envs = list(map(_single, env if isinstance(env, list | tuple) and env else [env]))
-        made = HostCollector(
-            EnvList(envs, options.get("max_episode_steps")), options.get("info_fn")
-        )
-    if num_envs not in (None, made.num_envs):
-        fix = "On the host each lane is an environment of its own: pass a list or a vector of them."
-        raise ValueError(mistake("num_envs", f"None or {made.num_envs}", num_envs, fix))
-    return cast(Collector, made)  # It has the same members, and a state of its own.
+    if host_making.is_host(env):
+        return cast(Collector, host_making.make(env, num_envs, options))
+    found = type(env).__name__
+    fix = "For any other JAX environment, pass its reset and step to ja.envs.Collector."
+    if isinstance(env, list | tuple) and any(map(_compiled_adapter, env)):
+        found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
+    raise TypeError(mistake("env", f"an environment from {_KNOWN}", found, fix))
 
 
 def _compiled_adapter(env: Any) -> Any:
@@ -99,19 +85,3 @@ def _compiled_adapter(env: Any) -> Any:
     if is_a(env, "pgx", "Env"):
         return pgx
     return jumanji if is_a(env, "jumanji", "Environment") else None
-
-
-def _single(env: Any) -> Any:
-    if is_a(env, "gymnasium", "Env") and not is_a(env, "gymnasium", "VectorEnv"):
-        return gymnasium.Single(env)
-    if is_a(env, "dm_env", "Environment"):
-        return dm_env.Single(env)
-    if is_a(env, "pettingzoo", "ParallelEnv"):
-        return pettingzoo.Single(env)
-    found = type(env).__name__
-    fix = "For any other JAX environment, pass its reset and step to ja.envs.Collector."
-    if is_a(env, "pettingzoo", "AECEnv"):
-        fix = "Make it with parallel_env, or convert it with pettingzoo.utils.conversions."
-    elif _compiled_adapter(env):
-        found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
-    raise TypeError(mistake("env", f"an environment from {_KNOWN}", found, fix))
