@@ -50,7 +50,8 @@ def static_int(value: Any, name: str, minimum: int = 0) -> int:
     if is_traced(value):
         fix = "It decides a shape, so make it a static argument."
         raise TypeError(mistake(name, "a Python int", "a traced value", fix))
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_int = hasattr(value, "__index__") and np.ndim(value) == 0
+    if not is_int or np.dtype(getattr(value, "dtype", type(value))).kind in "bf":
         raise TypeError(mistake(name, "an int", repr(value)))
     if operator.index(value) < minimum:
         raise ValueError(mistake(name, f"at least {minimum}", value))

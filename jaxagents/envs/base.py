@@ -3,9 +3,11 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
+import numpy as np
+from flax import serialization
 
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
@@ -30,34 +32,61 @@ class CollectorState:
     _elapsed: Any  # Steps in each lane's episode.
 
     replace = dataclasses.replace
-    _child_names: ClassVar[Any] = [
-        "env_state",
-        "env_params",
-        "timestep",
-        "key",
-        "_count",
-        "_elapsed",
-    ]
+
+    _child_names = ("env_state", "env_params", "timestep", "key", "_count", "_elapsed")
 
     # Orbax refuses arrays of size 0, which physics engines have, so those are no leaves here.
     def _flatten(self) -> tuple[list[Any], None]:
-        env_state = _hide_empty(self.env_state, getattr(self._elapsed, "shape", ()))
+        env_state = _hide_empty(self.env_state, getattr(self._elapsed, "shape", None) or ())
         env_params = _hide_empty(self.env_params, ())
         return [env_state, env_params, self.timestep, self.key, self._count, self._elapsed], None
 
     @classmethod
     def _unflatten(cls, _: None, children: Sequence[Any]) -> Self:
         env_state, env_params, *rest = children
-        lanes = getattr(rest[-1], "shape", ())
-        return cls(_show_empty(env_state, lanes), _show_empty(env_params, ()), *rest)
+        if isinstance(lanes := getattr(rest[-1], "shape", None), tuple):  # Not a tree of options.
+            env_state, env_params = _show_empty(env_state, lanes), _show_empty(env_params, ())
+        return cls(env_state, env_params, *rest)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for an array of size 0. Its `shape` leaves out the lanes, which `vmap` may change."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    has_lanes: bool = dataclasses.field(compare=False)
+
+
+serialization.register_serialization_state(_Empty, lambda _: {}, lambda empty, _: empty)
 
 
 def _hide_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
-    return tree
+    def is_empty(x: Any) -> bool:
+        return hasattr(x, "dtype") and 0 in (getattr(x, "shape", None) or ())
+
+    def hide(x: Any) -> _Empty:
+        has_lanes = x.shape[: len(lanes)] == lanes
+        return _Empty(x.shape[len(lanes) * has_lanes :], x.dtype, has_lanes)
+
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(map(is_empty, leaves)):
+        return tree
+    return jax.tree.unflatten(structure, [hide(x) if is_empty(x) else x for x in leaves])
 
 
 def _show_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
-    return tree
+    def is_hidden(x: Any) -> bool:
+        return type(x) is _Empty
+
+    def show(x: _Empty) -> np.ndarray:
+        return np.zeros(lanes * x.has_lanes + x.shape, x.dtype)
+
+    leaves, structure = jax.tree.flatten(tree, is_hidden)
+    if not any(map(is_hidden, leaves)):
+        return tree
+    return jax.tree.unflatten(structure, [show(x) if is_hidden(x) else x for x in leaves])
 
 
 class BaseCollector(abc.ABC):

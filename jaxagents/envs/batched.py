@@ -1,8 +1,9 @@
-"""One lane's `reset` and `step` as an environment of many lanes, which restart by themselves."""
+"""An `Env` as an environment of many lanes, which restart by themselves."""
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,12 @@ from jaxagents._core.checks import check_like
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.keys import is_key
+from jaxagents._core.loops import scan
+from jaxagents._core.masking import mask, where
 from jaxagents._core.types import PyTree
+from jaxagents.compiling.programs import Source
 from jaxagents.envs import resets
+from jaxagents.envs.env import Env, Restart, WrappedStep
 from jaxagents.envs.resets import Resets
 
 _ONE_LANE = (
@@ -24,83 +29,101 @@ _ONE_LANE = (
 
 
 class Outcome(NamedTuple):
-    """A step. `env_state` and `observation` are those to go on from, after any reset."""
+    """A step. `env_state` and `observation` are those to go on from, after any restart."""
 
     env_state: PyTree
     observation: PyTree
+    next_env_state: PyTree
     next_observation: PyTree
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
     info: PyTree
 
+    @property
+    def ended(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+
+class _Params(NamedTuple):
+    """`env_params` as leaves with any lane axis first, 0 or None for each, and the way back."""
+
+    leaves: list[Any]
+    axes: list[Any]
+    rebuild: Callable[..., PyTree]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchedEnv:
-    """The fields are `Collector`'s arguments, and one more.
+    """The fields are `Collector`'s arguments, and the `source` that watches what they name."""
 
-    `final_observation` is for a `step` that resets by itself: it finds the successor in `info`.
-    """
-
-    reset: Callable[..., Any]
-    step: Callable[..., Any]
+    env: Env
     num_envs: int
     max_episode_steps: int | None
+    action_repeat: int
     info_fn: Callable[[Any], PyTree] | None
     resets: Resets
     env_params_axes: PyTree
-    final_observation: Callable[[Any], PyTree] | None
+    source: Source
 
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""
         leaves, axes, rebuild = self._split(params)
-        return jax.vmap(lambda key, own: self.reset(key, rebuild(own)), (0, axes))(keys, leaves)
+        with self.source.tracing():
+            reset = jax.vmap(lambda key, own: self.env.reset(key, rebuild(own)), (0, axes))
+            return _pair(reset(keys, leaves), "reset")
 
     def advance(
         self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
     ) -> Outcome:
         """Steps every lane, and restarts those that end. `keys` holds two for each lane."""
-        leaves, axes, rebuild = self._split(params)
-        kind, words = jax.random.key_impl(keys), jax.random.key_data(keys)[:, 1]
+        own = self._split(params)
+        cut = None if self.max_episode_steps is None else elapsed + 1 >= self.max_episode_steps
 
-        def step(key: jax.Array, env_state: PyTree, action: PyTree, own: list[Any]) -> Outcome:
-            return self._step(key, env_state, action, rebuild(own))
+        def step(keys: Any, env_state: Any, action: Any, cut: Any, leaves: Any) -> Outcome:
+            return self._step(keys, env_state, action, cut, own.rebuild(leaves))
 
-        # The key comes as plain words, which a loop may read again without seeming to reuse it.
-        def reset(words: jax.Array, *own: Any) -> PyTree:
-            key = jax.random.wrap_key_data(words, impl=kind)
-            env_state, observation = self.reset(key, rebuild(own))
-            return {"env_state": env_state, "observation": observation}
+        def step_all(keys: jax.Array, env_state: PyTree, cut: Any) -> Outcome:
+            return jax.vmap(step, (0, 0, 0, 0, own.axes))(keys, env_state, action, cut, own.leaves)
 
-        lanes = (keys[:, 0], env_state, action)
-        out = jax.vmap(step, (0, 0, 0, axes))(*lanes, leaves)
-        restarted = (out.terminated | out.truncated) & bool(self.final_observation)
-        if self.max_episode_steps is not None:
-            out = out._replace(truncated=out.truncated | (elapsed + 1 >= self.max_episode_steps))
-        elif self.final_observation:
-            return out
-        ended = (out.terminated | out.truncated) & ~restarted
+        def one_step() -> Any:
+            leaves = [x if axis is None else x[0] for x, axis in zip(*own[:2], strict=True)]
+            return jax.make_jaxpr(step)(*_one_lane((keys, env_state, action, cut)), leaves)
 
-        own = [x if axis is None else x[0] for x, axis in zip(leaves, axes, strict=True)]
-        program, fresh = jax.make_jaxpr(reset, return_shape=True)(words[0], *own)
-        # An rbg key's draws depend on the keys that it is batched with.
-        lazy = self.resets != "eager" and "rbg" not in str(kind)
-        if lazy and self.resets == "auto":
-            lane = jax.eval_shape(partial(jax.tree.map, lambda x: x[0]), lanes)
-            lazy = resets.lazy_is_cheaper(program, jax.make_jaxpr(step)(*lane, own))
-        now = _in_common_dtypes({name: getattr(out, name) for name in fresh}, fresh)
-        now = (resets.lazily if lazy else resets.eagerly)(
-            lambda *inputs: jax.tree.map(cast_like, reset(*inputs), now),
-            tuple((axis == 0,) for axis in [0, *axes]),
-            ended,
-            [words, *leaves],
-            now,
-        )
-        successor = jax.tree.map(cast_like, out.next_observation, now["observation"])
-        return out._replace(**now, next_observation=successor)
+        with self.source.tracing():
+            if self.action_repeat == 1:
+                out = step_all(keys, env_state, cut)
+            else:
+                out = _repeated(step_all, self.action_repeat, keys, env_state, cut)
+            restart_keys = self._restart_keys(keys, out.ended)
+            if cut is not None:
+                out = out._replace(truncated=out.truncated | cut)
+            return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
 
-    def _step(self, key: jax.Array, env_state: PyTree, action: PyTree, params: PyTree) -> Outcome:
-        result = self.step(key, env_state, action, params)
+    @cached_property
+    def _functions(self) -> tuple[Any, Any]:
+        """`step` and `restart`. These options trace them several times, which `jit` remembers."""
+        step, restart = partial(self.env.step), partial(self.env.restart)
+        once = self.resets == "eager" and self.action_repeat == 1
+        return (step, restart) if once else (jax.jit(step), jax.jit(restart))
+
+    @property
+    def _resets_inside(self) -> bool:
+        """Whether a suite's wrappers begin each episode, as no function has been replaced."""
+        step, restart = self.env.step, self.env.restart
+        is_adapters = isinstance(step, WrappedStep) and isinstance(restart, Restart)
+        return is_adapters and getattr(step, "resets_inside", None) is restart.reset
+
+    def _restart_keys(self, keys: jax.Array, own_end: jax.Array) -> jax.Array:
+        own_key = getattr(self.env.restart, "own_key", None)
+        if own_key is None or self.action_repeat > 1:
+            return keys[:, 1]
+        own = jax.vmap(own_key)(keys[:, 0])
+        return own if self.max_episode_steps is None else jnp.where(own_end, own, keys[:, 1])
+
+    def _step(self, keys: Any, before: PyTree, action: PyTree, cut: Any, params: PyTree) -> Outcome:
+        # A copy of the containers, which a step may edit.
+        result = self._functions[0](keys[0], jax.tree.map(lambda x: x, before), action, params)
         if len(result) != 6:
             expected = "(env_state, observation, reward, terminated, truncated, info)"
             raise TypeError(mistake("step", expected, f"{len(result)} values"))
@@ -115,13 +138,53 @@ class BatchedEnv:
             expected, fix = "a number, or one for each of several agents", "Return reward[0]."
             raise ValueError(mistake("the environment's reward", expected, "shape (1,)", fix))
         reward = spoil(not_flags(terminated, truncated), jnp.asarray(reward, float))
-        successor = self.final_observation(info) if self.final_observation else observation
+
+        later = env_state, observation
+        if isinstance(self.env.step, WrappedStep) and (cut is not None or self._resets_inside):
+            # XLA shares the environment's work between the two calls.
+            ends = flags[0] | flags[1] | (False if cut is None else cut)
+            key = keys[1] if self._resets_inside else None
+            *later, _, _, _, info = self.env.step.step(keys[0], before, action, params, ends, key)
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")
-        out = Outcome(env_state, observation, successor, reward, flags[0], flags[1], info)
+        out = Outcome(later[0], later[1], env_state, observation, reward, flags[0], flags[1], info)
         return jax.tree.map(lambda x: cast_like(x, jnp.asarray(x)), out)
 
-    def _split(self, params: PyTree) -> tuple[list[Any], list[Any], Callable[..., PyTree]]:
-        """The leaves with any lane axis first, 0 or None for each, and the way back to a tree."""
+    def _restarted(self, out: Outcome, keys: jax.Array, params: _Params, one_step: Any) -> Outcome:
+        """`out`, where each lane that ended has begun another episode."""
+        kind, words = jax.random.key_impl(keys), jax.random.key_data(keys)
+        leaves, structure = jax.tree.flatten(out.env_state)
+        state_axes = [0 if has else None for has in _has_lanes(out.env_state)]
+        inputs, axes = [words, *leaves, *params.leaves], [0, *state_axes, *params.axes]
+
+        # The key comes as plain words, which a loop may read again without seeming to reuse it.
+        def restart(words: jax.Array, *rest: Any) -> PyTree:
+            key = jax.random.wrap_key_data(words, impl=kind)
+            ended, own = jax.tree.unflatten(structure, rest[: len(leaves)]), rest[len(leaves) :]
+            env_state, observation = _pair(
+                self._functions[1](key, ended, params.rebuild(own)), name
+            )
+            return {"env_state": env_state, "observation": observation}
+
+        name = "reset" if isinstance(self.env.restart, Restart) else "restart"
+        lane = [x if axis is None else x[0] for x, axis in zip(inputs, axes, strict=True)]
+        program, fresh = jax.make_jaxpr(restart, return_shape=True)(*lane)
+        # An rbg key's draws depend on the keys that it is batched with.
+        lazy = self.resets != "eager" and "rbg" not in str(kind)
+        if lazy and self.resets == "auto":
+            lazy = resets.lazy_is_cheaper(program, one_step())
+        now = _in_common_dtypes({field: getattr(out, field) for field in fresh}, fresh, name)
+        changed = (resets.lazily if lazy else resets.eagerly)(
+            lambda *inputs: _lane_leaves(jax.tree.map(cast_like, restart(*inputs), now), now),
+            tuple((axis == 0,) for axis in axes),
+            out.ended,
+            inputs,
+            _lane_leaves(now, now),
+        )
+        now = _with_lane_leaves(now, changed)
+        successor = jax.tree.map(cast_like, out.next_observation, now["observation"])
+        return out._replace(**now, next_observation=successor)
+
+    def _split(self, params: PyTree) -> _Params:
         tree: Any
         leaves, structure = jax.tree.flatten(params)
         prefix, tree = jax.tree.flatten(self.env_params_axes, lambda axis: axis is None)
@@ -141,13 +204,77 @@ class BatchedEnv:
                     fix = "Give each lane a value, or mark this leaf None in env_params_axes."
                     raise ValueError(mistake(path, expected, f"shape {shape}", fix))
                 leaves[i], axes[i] = jnp.moveaxis(x, axes[i], 0), 0
-        return leaves, axes, partial(jax.tree.unflatten, structure)
+        return _Params(leaves, axes, partial(jax.tree.unflatten, structure))
 
 
-def _in_common_dtypes(now: PyTree, fresh: PyTree) -> PyTree:
+def _repeated(
+    step: Callable[..., Outcome], times: int, keys: jax.Array, start: PyTree, cut: Any
+) -> Outcome:
+    """Steps each lane `times` times, or until it ends, and sums its rewards."""
+
+    def again(so_far: Outcome, index: jax.Array) -> tuple[Outcome, None]:
+        going = ~so_far.ended
+        own_keys = jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, index)))(keys)
+        # A step past the end might give a NaN, which would reach the gradient.
+        env_state = _in_lanes(going, so_far.env_state, start)
+        out = step(own_keys, env_state, None if cut is None else cut & (index == times - 1))
+        out = out._replace(reward=so_far.reward + mask(going, out.reward))
+        return _in_lanes(going, jax.tree.map(cast_like, out, so_far), so_far), None
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, keys, start, cut))
+    check_like(*jax.tree.map(_without_dtype, (blank.env_state, "step", start, "reset")))
+    start = jax.tree.map(cast_like, start, blank.env_state)
+    return scan(again, blank._replace(env_state=start), jnp.arange(times))[0]
+
+
+def _one_lane(tree: PyTree) -> PyTree:
+    """The shapes that a function sees under `vmap`."""
+    seen = []
+
+    def note(lane: PyTree) -> None:
+        seen.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lane))
+
+    jax.eval_shape(jax.vmap(note), tree)
+    return seen[0]
+
+
+def _has_lanes(tree: PyTree) -> list[bool]:
+    """For each leaf. MuJoCo Warp's states also hold arrays that all lanes share."""
+    if not jax.tree.leaves(tree):
+        return []
+    pairs = zip(*map(jax.tree.leaves, (tree, _one_lane(tree))), strict=True)
+    return [x.ndim > lane.ndim for x, lane in pairs]
+
+
+def _lane_leaves(tree: PyTree, like: PyTree) -> list[Any]:
+    return list(compress(jax.tree.leaves(tree), _has_lanes(like)))
+
+
+def _with_lane_leaves(tree: PyTree, new: list[Any]) -> PyTree:
+    (leaves, structure), fresh = jax.tree.flatten(tree), iter(new)
+    pairs = zip(leaves, _has_lanes(tree), strict=True)
+    return jax.tree.unflatten(structure, [next(fresh) if has else x for x, has in pairs])
+
+
+def _in_lanes(flags: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`where`, but shared arrays are `chosen`'s."""
+    both = (_lane_leaves(tree, chosen) for tree in (chosen, otherwise))
+    return _with_lane_leaves(chosen, where(flags, *both))
+
+
+def _pair(result: Any, name: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(mistake(name, "(env_state, observation)", f"{result!s:.100}"))
+    return result
+
+
+def _without_dtype(x: Any) -> Any:
+    return x if isinstance(x, str) else jax.ShapeDtypeStruct(x.shape, bool)
+
+
+def _in_common_dtypes(now: PyTree, fresh: PyTree, name: str) -> PyTree:
     """`now`, in dtypes that hold a reset's values too. A reset may start a float at the int 0."""
-    stepped = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], bool), now)
-    check_like(stepped, "step", jax.tree.map(lambda x: x.update(dtype=bool), fresh), "reset")
+    check_like(*jax.tree.map(_without_dtype, (_one_lane(now), "step", fresh, name)))
     with jax.numpy_dtype_promotion("standard"):
         return jax.tree.map(
             lambda x, new: x if is_key(x) else x.astype(jnp.result_type(x, new)), now, fresh

@@ -1,8 +1,7 @@
 """`Collector`: steps from any JAX environment."""
 
-import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, get_args
 
 import jax
@@ -15,47 +14,50 @@ from jaxagents._core.keys import as_key
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.compiling.programs import Programs, Source
 from jaxagents.envs import compiled_loop, evaluation
-from jaxagents.envs.base import CollectorState
+from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.batched import BatchedEnv
-from jaxagents.envs.evaluation import Evaluation
+from jaxagents.envs.env import Env, Reset, Step
+from jaxagents.envs.evaluation import MOST_STEPS, Evaluation
 from jaxagents.envs.policy import Policy, policy_programs
 from jaxagents.envs.policy_state import Carried, split
 from jaxagents.envs.resets import Resets
 from jaxagents.history import Steps
 
 
-class Collector:
-    """Runs `num_envs` lanes of a JAX environment, and resets each when its episode ends.
+class Collector(BaseCollector):
+    """Runs `num_envs` lanes of a JAX environment, and restarts each when its episode ends.
 
     Args:
-        reset: `reset(key, params) -> (env_state, observation)`, for one lane.
-        step: `step(key, env_state, action, params) -> (env_state, observation, reward, terminated,
-            truncated, info)`, for one lane. It never resets.
+        reset, step, action_spec: One lane's, as in `Env`.
         num_envs: How many lanes.
-        action_spec: One lane's action.
-        max_episode_steps: Truncates an episode at this many steps.
+        max_episode_steps: Truncates an episode at this many of the agent's steps.
+        action_repeat: Takes each action this many times, or until an end, and sums the rewards.
         info_fn: Picks what to keep of one lane's `info`; by default nothing.
         resets: `"eager"` resets every lane at every step and selects. `"lazy"` resets only the
             lanes that ended, for costly resets. `"auto"` picks. All give the same steps.
         env_params_axes: Which parts of `env_params` have an axis of lanes, as in `jax.vmap`.
-    """
 
-    num_envs: int
-    action_spec: PyTree
-    agents: tuple[str, ...] = ()  # The names of a reward's entries, where a suite has them.
-    # What a suite's adapter may know of its environment.
-    _default_params: PyTree = None
-    _declared_spec: PyTree = None
-    _final_observation: Callable[[Any], PyTree] | None = None
+    >>> def reset(key, params):
+    ...     return 0, 0
+    >>> def step(key, t, action, params):
+    ...     return t + 1, t + 1, action, t == 2, False, {}
+    >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
+    >>> def policy(wages, timestep, key):
+    ...     return wages, wages, None
+    >>> wages = jax.numpy.array([1.0, 2.0])
+    >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
+    [[3.0, 6.0]]
+    """
 
     def __init__(
         self,
-        reset: Callable[[jax.Array, Any], tuple[Any, Any]],
-        step: Callable[[jax.Array, Any, Any, Any], tuple[Any, Any, Any, Any, Any, Any]],
+        reset: Reset,
+        step: Step,
         num_envs: int,
         *,
         action_spec: PyTree,
         max_episode_steps: int | None = None,
+        action_repeat: int | None = None,
         info_fn: Callable[[Any], PyTree] | None = None,
         resets: Resets = "eager",
         env_params_axes: PyTree = None,
@@ -64,11 +66,15 @@ class Collector:
             raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(resets)))
         if max_episode_steps is not None:
             max_episode_steps = static_int(max_episode_steps, "max_episode_steps", 1)
-        self.num_envs = static_int(num_envs, "num_envs", 1)
-        self.action_spec = specs.from_spec(action_spec)
-        options = (max_episode_steps, info_fn, resets, env_params_axes, self._final_observation)
-        self._env = BatchedEnv(reset, step, self.num_envs, *options)
+            if max_episode_steps > MOST_STEPS:
+                due, fix = f"at most {MOST_STEPS}", "For no limit, pass None."
+                raise ValueError(mistake("max_episode_steps", due, max_episode_steps, fix))
+        repeat = 1 if action_repeat is None else static_int(action_repeat, "action_repeat", 1)
+        self._env = Env(reset, step, action_spec)
+        self._options = (max_episode_steps, repeat, info_fn, resets, env_params_axes)
         self._seen_spec: PyTree = None
+        self.num_envs = static_int(num_envs, "num_envs", 1)
+        self.action_spec, self.agents = self._env.action_spec, ()
 
     @property
     def observation_spec(self) -> PyTree:
@@ -79,30 +85,17 @@ class Collector:
             except (AttributeError, TypeError) as error:
                 fix = "If the environment needs parameters, call init(key, env_params) first."
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
-        return _true_spec(self._seen_spec, self._declared_spec)
+        return _true_spec(self._seen_spec, self._env.observation_spec)
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
-        """Starts an episode in every lane."""
-        if env_params is None:  # A copy, since the state may be donated.
-            env_params = jax.tree.map(_copy, self._default_params)
-        state = self._loops(key).start(as_key(key, "key"), env_params)
-        self._seen_spec = jax.tree.map(
-            lambda x: specs.TensorSpec(x.shape[1:], x.dtype), state.timestep.observation
-        )
-        return state.replace(env_params=env_params)
+        return self._start(key, env_params, self.num_envs)
 
     def collect(
         self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
     ) -> tuple[CollectorState, Tree, Steps]:
-        """Takes `num_steps` in every lane: `(state, policy_state, steps)`, `[num_steps, num_envs]`.
-
-        `policy(policy_state, timestep, key) -> (policy_state, action, extras)` sees all lanes.
-        It is compiled, and compiled again if a value that it names changes, so keep what changes
-        often in `policy_state`. NNX objects there are updated in place.
-        """
         check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
         carried = Carried(policy_state)
-        collect, _ = self._loops(state).policies.of(policy, (state, policy_state))
+        collect = self._programs(state, policy, policy_state).collect
         state, changed, steps = collect(state, carried.plain, static_int(num_steps, "num_steps", 1))
         carried.update(changed)
         return state, carried.hand_back(), steps
@@ -115,40 +108,58 @@ class Collector:
         *,
         max_steps: int,
         episodes_per_lane: int = 1,
+        num_envs: int | None = None,
         env_params: PyTree = None,
     ) -> Evaluation:
-        """Plays each lane's first episodes to their ends, so that short ones are not favoured.
-
-        It stores no rollout, stops when all are done, and has no gradient. An episode that is
-        still going after a lane's `max_steps` steps in all is not `valid`, and gets a warning.
-
-        >>> def reset(key, params):
-        ...     return 0, 0
-        >>> def step(key, t, action, params):
-        ...     return t + 1, t + 1, action, t == 2, False, {}
-        >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
-        >>> def policy(wages, timestep, key):
-        ...     return wages, wages, None
-        >>> wages = jax.numpy.array([1.0, 2.0])
-        >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
-        [[3.0, 6.0]]
-        """
         max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
-        state = self.init(key, env_params)
-        _, evaluate = self._loops(state).policies.of(policy, (state, policy_state))
+        lanes = self.num_envs if num_envs is None else static_int(num_envs, "num_envs", 1)
+        state = self._start(key, env_params, lanes)
+        evaluate = self._programs(state, policy, policy_state).evaluate
         result = evaluate(state, split(policy_state)[0], episodes, max_steps)
         evaluation.warn_if_cut(result, max_steps)
         return result
 
+    def record(
+        self,
+        key: jax.Array,
+        policy: Policy,
+        policy_state: PyTree,
+        view: Callable[[Any], PyTree],
+        *,
+        max_steps: int,
+        env_params: PyTree = None,
+    ) -> Steps:
+        if not callable(view):
+            raise TypeError(mistake("view", "a function of one lane's state", type(view).__name__))
+        max_steps, state = static_int(max_steps, "max_steps", 1), self.init(key, env_params)
+        record = self._programs(state, policy, policy_state).views.of(view, state)
+        return record(state, split(policy_state)[0], max_steps)
+
     def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
-        """What `collect` would give for one step, as `[1, num_envs]` `ShapeDtypeStruct`s."""
         return jax.eval_shape(lambda s, p: self.collect(s, policy, p, 1)[2], state, policy_state)
 
+    def _start(self, key: jax.Array, env_params: PyTree, lanes: int) -> CollectorState:
+        if env_params is None:  # A copy, since the state may be donated.
+            env_params = jax.tree.map(_copy, self._env.params)
+        state = self._loops(key)(lanes).start(as_key(key, "key"), env_params)
+        self._seen_spec = jax.tree.map(
+            lambda x: specs.TensorSpec(x.shape[1:], x.dtype), state.timestep.observation
+        )
+        return state.replace(env_params=env_params)
+
+    def _programs(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> "_Played":
+        loops = self._loops(state.key)(len(state._elapsed))
+        return loops.policies.of(policy, (state.key, policy_state))
+
     @cached_property
-    def _loops(self) -> "Callable[[PyTree], _Loops]":
-        """Gives the compiled loops to call with some arguments."""
-        functions = {name: getattr(self._env, name) for name in ("reset", "step", "info_fn")}
-        build = partial(_Loops, self._env, self.action_spec)
+    def _loops(self) -> "Callable[[PyTree], Callable[[int], _Loops]]":
+        """For the environment's code as it now is, the compiled loops for each number of lanes."""
+        env, options = self._env, self._options
+
+        def build(source: Source) -> Callable[[int], _Loops]:
+            return lru_cache(8)(lambda lanes: _Loops(BatchedEnv(env, lanes, *options, source)))
+
+        functions = dict(reset=env.reset, step=env.step, restart=env.restart, info_fn=options[2])
         programs = Programs(build, "the environment", "Keep what changes in env_params.")
         return partial(programs.of, functions)
 
@@ -156,26 +167,40 @@ class Collector:
         return {name: x for name, x in vars(self).items() if name != "_loops"}
 
 
+class EnvCollector(Collector):
+    """A `Collector` of an `Env`, which gives the `options` their defaults."""
+
+    def __init__(self, env: Env, num_envs: int, **options: Any) -> None:
+        if options.get("action_spec") is None:
+            options["action_spec"] = env.action_spec
+        if options.get("action_repeat") is None:
+            options["action_repeat"] = env.action_repeat
+        if env.time_limit is not None:
+            repeat = static_int(options["action_repeat"], "action_repeat", 1)
+            options.setdefault("max_episode_steps", -(-env.time_limit // repeat))
+        super().__init__(env.reset, env.step, num_envs, **options)
+        self._env, self.agents = env.replace(action_spec=self.action_spec), env.agents
+
+
 class _Loops:
-    """An environment's compiled start, and its compiled `(collect, evaluate)` for each policy."""
+    """What is compiled for one environment."""
 
-    def __init__(self, env: BatchedEnv, action_spec: PyTree, source: Source) -> None:
-        def traced(name: str) -> Callable[..., Any]:
-            def call(*args: Any) -> Any:
-                with source.tracing() as functions:
-                    return functions[name](*args)
+    def __init__(self, env: BatchedEnv) -> None:
+        self.start = jax.jit(partial(compiled_loop.start, env))
+        self.policies = policy_programs(partial(_Played, env))
 
-            # Lazy resets trace it several times, which `jit` remembers.
-            return call if env.resets == "eager" else jax.jit(call)
 
-        fixed = dataclasses.replace(env, reset=traced("reset"), step=traced("step")), action_spec
-        self.start = jax.jit(partial(compiled_loop.start, *fixed))
-        self.policies = policy_programs(
-            lambda policy: [
-                jax.jit(partial(loop, *fixed, policy), static_argnums=2)
-                for loop in (compiled_loop.collect, compiled_loop.evaluate)
-            ]
-        )
+class _Played:
+    """What is compiled for one environment and one policy."""
+
+    def __init__(self, env: BatchedEnv, policy: Source) -> None:
+        def compiled(loop: Callable[..., Any], *more: Any) -> Callable[..., Any]:
+            return jax.jit(partial(loop, env, policy, *more), static_argnums=2)
+
+        self.collect = compiled(compiled_loop.collect)
+        self.evaluate = compiled(compiled_loop.evaluate)
+        fix = "Make it a function of the state alone."
+        self.views = Programs(partial(compiled, compiled_loop.record), "view", fix)
 
 
 def spec_of(values: PyTree, declared: PyTree = None) -> PyTree:

@@ -6,25 +6,27 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents import specs
+from jaxagents._core.arrays import as_arrays
 from jaxagents._core.loops import scan, vary_alike
+from jaxagents._core.masking import mask
 from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import evaluation
 from jaxagents.envs.base import CollectorState
 from jaxagents.envs.batched import BatchedEnv, cast_like
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.policy import act, first_timestep, next_timestep
+from jaxagents.envs.policy import act, first_timestep, next_timestep, with_env_state
 from jaxagents.envs.policy_state import changed_leaves
 from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, from_fields
 
 
-def start(env: BatchedEnv, action_spec: PyTree, key: jax.Array, params: PyTree) -> CollectorState:
+def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
     """The first state, without its `env_params`, which `jit` would copy."""
     key, reset_key = jax.random.split(key)
     env_state, observation = env.start(jax.random.split(reset_key, env.num_envs), params)
     elapsed = jnp.zeros(env.num_envs, jnp.int32)
-    action = specs.zero_spec_nest(action_spec, (env.num_envs,))
+    action = specs.zero_spec_nest(env.env.action_spec, (env.num_envs,))
     later = jax.eval_shape(
         lambda *x: env.advance(_keys(env, key, jnp.uint32(0))[1], *x),
         *(env_state, action, elapsed, params),
@@ -39,7 +41,6 @@ def start(env: BatchedEnv, action_spec: PyTree, key: jax.Array, params: PyTree) 
 
 def collect(
     env: BatchedEnv,
-    action_spec: PyTree,
     policy: Source,
     state: CollectorState,
     policy_state: PyTree,
@@ -50,7 +51,8 @@ def collect(
 
     def step(carry: Any, keys: Any) -> tuple[Any, Fields]:
         before = jax.tree.leaves(carry[-1])  # Taken first, as a policy may edit its state in place.
-        carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
+        carry, row = _step(env, state.env_params, policy, carry, keys)
+        del row["next_env_state"]
         changed.update(changed_leaves(before, carry[-1]))
         # Without this, XLA works the step out again for each array that it fills.
         lanes, row = jax.lax.optimization_barrier((carry[:-1], row))
@@ -72,7 +74,6 @@ def collect(
 
 def evaluate(
     env: BatchedEnv,
-    action_spec: PyTree,
     policy: Source,
     state: CollectorState,
     policy_state: PyTree,
@@ -85,7 +86,7 @@ def evaluate(
     def step(loop: Any) -> Any:
         count, carry, so_far = loop
         keys = _keys(env, state.key, count)
-        carry, row = _step(env, action_spec, state.env_params, policy, carry, keys)
+        carry, row = _step(env, state.env_params, policy, carry, keys)
         row["valid"] = jnp.ones_like(row["terminated"])
         return vary_alike((count + 1, carry, evaluation.with_step(so_far, row, max_steps)))
 
@@ -96,6 +97,47 @@ def evaluate(
     return jax.lax.stop_gradient(loop[2].result())
 
 
+def record(
+    env: BatchedEnv,
+    policy: Source,
+    view: Source,
+    state: CollectorState,
+    policy_state: PyTree,
+    max_steps: int,
+) -> Steps:
+    """The work of `Collector.record`, from a first state."""
+
+    def look(env_state: PyTree) -> PyTree:
+        structures = []
+
+        # As plain leaves, even the arrays that MuJoCo Warp's lanes share get an axis of lanes.
+        def leaves_of(lane: PyTree) -> list[Any]:
+            with view.tracing() as function:
+                leaves, structure = jax.tree.flatten(as_arrays(function(lane), "view"))
+            structures.append(structure)
+            return leaves
+
+        leaves = jax.vmap(leaves_of)(env_state)
+        return jax.tree.unflatten(structures[0], leaves)
+
+    def step(carry: Any, count: jax.Array) -> tuple[Any, Fields]:
+        carry, row = _step(env, state.env_params, policy, carry, _keys(env, state.key, count))
+        row["next_observation"] = look(row.pop("next_env_state"))
+        return carry, row | {"observation": None}
+
+    carry = (state.env_state, state.timestep, state._elapsed, policy_state)
+    rows = scan(step, carry, jnp.arange(max_steps, dtype=jnp.uint32))[1]
+    rows["observation"] = jax.tree.map(
+        lambda first, later: jnp.concatenate([cast_like(first, later)[None], later[:-1]]),
+        *(look(state.env_state), rows["next_observation"]),
+    )
+    ended = (rows["terminated"] | rows["truncated"]).astype(jnp.int32)
+    valid = ended.cumsum(0) == ended
+    rows = mask(valid, rows)
+    is_first = jnp.zeros_like(valid).at[0].set(True)
+    return from_fields(rows | {"is_first": is_first, "valid": valid})
+
+
 def _keys(env: BatchedEnv, key: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The policy's key and the lanes', by step number, so it doesn't matter where calls end."""
     policy_key, env_key = jax.random.split(jax.random.fold_in(key, count))
@@ -103,12 +145,13 @@ def _keys(env: BatchedEnv, key: jax.Array, count: jax.Array) -> tuple[jax.Array,
 
 
 def _step(
-    env: BatchedEnv, action_spec: PyTree, params: PyTree, policy: Source, carry: Any, keys: Any
+    env: BatchedEnv, params: PyTree, policy: Source, carry: Any, keys: Any
 ) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
-    policy_state, action, extras = act(policy, policy_state, timestep, keys[0], action_spec)
+    seen = with_env_state(timestep, env_state)
+    policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.env.action_spec)
     out = env.advance(keys[1], env_state, action, elapsed, params)
     row = out._asdict() | {"observation": timestep.observation, "action": action, "extras": extras}
-    env_state, ended = row.pop("env_state"), out.terminated | out.truncated
+    env_state, ended = row.pop("env_state"), out.ended
     timestep = next_timestep(out.observation, ended, timestep.valid, action, out.reward, out.info)
     return (env_state, timestep, jnp.where(ended, 0, elapsed + 1), policy_state), row

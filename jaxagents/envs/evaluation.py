@@ -13,6 +13,8 @@ from jaxagents.history.fields import Fields
 from jaxagents.history.statistics.totals import Sum
 from jaxagents.history.statistics.tracker import mean_or_nan
 
+MOST_STEPS = 2**31 - 1  # Steps are counted in int32.
+
 
 class Evaluation(NamedTuple):
     """Each lane's first episodes. Every leaf leads with `[episodes_per_lane, num_envs]`.
@@ -48,7 +50,7 @@ class Tally(NamedTuple):
 
 
 def checked_limits(max_steps: int, episodes_per_lane: int) -> tuple[int, int]:
-    max_steps = static_int(max_steps, "max_steps", 1)
+    max_steps = min(static_int(max_steps, "max_steps", 1), MOST_STEPS)
     return max_steps, static_int(episodes_per_lane, "episodes_per_lane", 1)
 
 

@@ -1,28 +1,20 @@
-"""`make_collector`: the right collector for an environment of any known suite."""
+"""`adapt` and `make_collector`: telling an environment's suite by its class."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack, cast, get_args
+from typing import Any, TypedDict, Unpack, get_args
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
 from jaxagents.envs import host_making
-from jaxagents.envs.collector import Collector
+from jaxagents.envs.base import BaseCollector
+from jaxagents.envs.collector import EnvCollector
+from jaxagents.envs.env import Env
 from jaxagents.envs.resets import Resets
-from jaxagents.envs.suites import (
-    brax,
-    craftax,
-    gymnax,
-    jaxmarl,
-    jumanji,
-    pgx,
-    playground,
-)
-from jaxagents.envs.suites.common import is_a
+from jaxagents.envs.suites import brax, craftax, gymnax, jaxmarl, jumanji, pgx, playground
+from jaxagents.envs.suites.common import OWN_ENV, is_a
 
-_KNOWN = (
-    "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx, JaxMARL, Gymnasium (ALE, EnvPool), "
-    "dm_env or PettingZoo's parallel API"
-)
+_JAX_SUITES = "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx or JaxMARL"
+_HOST_SUITES = "Gymnasium (ALE, EnvPool), dm_env or PettingZoo's parallel API"
 
 
 class Options(TypedDict, total=False):
@@ -36,16 +28,35 @@ class Options(TypedDict, total=False):
     env_params_axes: PyTree
 
 
-def make_collector(env: Any, num_envs: int | None = None, **options: Unpack[Options]) -> Collector:
+def adapt(env: Any) -> Env:
+    """An environment of any known JAX suite as an `Env`, to wrap or to step by hand.
+
+    Every wrapper and overridden method takes effect, or is refused by name. An `Env` is returned as
+    it is.
+    """
+    if isinstance(env, Env):
+        return env
+    if suite := _suite_of(env):
+        return suite.adapt(env)
+    fix = (
+        "It runs on the host: wrap it in its own suite's way."
+        if host_making.is_host(env)
+        else OWN_ENV
+    )
+    raise TypeError(mistake("env", f"an environment from {_JAX_SUITES}", type(env).__name__, fix))
+
+
+def make_collector(
+    env: Any, num_envs: int | None = None, **options: Unpack[Options]
+) -> BaseCollector:
     """A collector for an environment of any known suite, which it tells by class.
 
     Whatever the suite's own auto-reset does, the steps have the true final observation, and
     truncation apart from termination wherever the suite lets them be told apart.
 
     Args:
-        env: From gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx or JaxMARL. Or, on the
-            host, from Gymnasium (ALE and EnvPool too), dm_env or PettingZoo's parallel API: one,
-            a list of them, or a vector of them.
+        env: An `Env`, or whatever `adapt` takes. Or, on the host, one from Gymnasium (ALE and
+            EnvPool too), dm_env or PettingZoo's parallel API; or a list or a vector of those.
         num_envs: How many lanes of a JAX environment to run. On the host, `env` says how many.
         **options: Those of `Collector`, but `resets` is `"auto"` by default.
 
@@ -62,18 +73,27 @@ def make_collector(env: Any, num_envs: int | None = None, **options: Unpack[Opti
         raise TypeError(mistake("make_collector", f"options out of {known}", ", ".join(unknown)))
     if options.get("resets", "auto") not in get_args(Resets):
         raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(options["resets"])))
-    if adapter := _compiled_adapter(env):
-        return adapter.make(env, num_envs, **options)
-    if host_making.is_host(env):
-        return cast(Collector, host_making.make(env, num_envs, options))
-    found = type(env).__name__
-    fix = "For any other JAX environment, pass its reset and step to ja.envs.Collector."
-    if isinstance(env, list | tuple) and any(map(_compiled_adapter, env)):
-        found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
-    raise TypeError(mistake("env", f"an environment from {_KNOWN}", found, fix))
+    suite = _suite_of(env)
+    if suite is None and host_making.is_host(env):
+        return host_making.make(env, num_envs, options)
+    if suite is None and not isinstance(env, Env):
+        found, fix = type(env).__name__, OWN_ENV
+        if isinstance(env, list | tuple) and any(map(_suite_of, env)):
+            found, fix = "one in a list or tuple", "Pass a JAX environment alone, with num_envs."
+        due = f"an environment from {_JAX_SUITES}, or from {_HOST_SUITES}"
+        raise TypeError(mistake("env", due, found, fix))
+    if num_envs is None and suite in (brax, playground):
+        num_envs = brax.lanes_of(env)
+    if num_envs is None:
+        fix = "Pass it: make_collector(env, 64)."
+        raise TypeError(mistake("num_envs", "how many lanes to run", None, fix))
+    options.setdefault("resets", "auto")
+    if suite is gymnax:
+        return gymnax.GymnaxCollector(env, num_envs, **options)
+    return EnvCollector(adapt(env), num_envs, **options)
 
 
-def _compiled_adapter(env: Any) -> Any:
+def _suite_of(env: Any) -> Any:
     if is_a(env, "gymnax", "Environment", "GymnaxWrapper"):
         return gymnax
     if is_a(env, "brax", "Env") or is_a(env, "mujoco_playground", "MjxEnv"):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ class TimeStep:
         is_first: An episode starts here, so reset any memory.
         valid: False on auto-reset filler, where the action is ignored.
         previous_action, previous_reward, info: From the step before; zero where `is_first`.
+        env_state: The lanes' states, for search or a privileged critic. It is None on the host,
+            and in any timestep that is stored.
     """
 
     observation: PyTree
@@ -38,7 +40,36 @@ class TimeStep:
     previous_reward: jax.Array
     info: PyTree
 
+    env_state = cast(PyTree, None)
     replace = dataclasses.replace
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class _OpenTimeStep(TimeStep):
+    """The one that a policy is given, where `env_state` is a field too."""
+
+    env_state: PyTree = None
+
+
+def with_env_state(timestep: TimeStep, env_state: PyTree) -> TimeStep:
+    return _OpenTimeStep(**vars(timestep), env_state=env_state)
+
+
+def _stored(tree: PyTree) -> PyTree:
+    """`tree`, with no `env_state` in any timestep that the policy has put there."""
+
+    def is_open(x: Any) -> bool:
+        return isinstance(x, _OpenTimeStep)
+
+    def close(x: Any) -> Any:
+        return (
+            TimeStep(*(getattr(x, f.name) for f in dataclasses.fields(TimeStep)))
+            if is_open(x)
+            else x
+        )
+
+    return jax.tree.map(close, tree, is_leaf=is_open)
 
 
 Policy = Callable[[Tree, TimeStep, jax.Array], tuple[Tree, PyTree, PyTree]]
@@ -73,14 +104,14 @@ def act(
         fix = "Return None for a state or extras that it doesn't have."
         raise TypeError(mistake("policy", "(policy_state, action, extras)", found, fix))
     policy_state, action, extras = result
-    extras = as_arrays(extras, "extras")
+    extras = as_arrays(_stored(extras), "extras")
     check_leading(extras, "extras", timestep.valid.shape, "the lanes")
     leaves = [
         _action_leaf(path, spec, leaf, len(timestep.valid))
         for path, spec, leaf in beside(action_spec, as_arrays(action, "action"), "action")
     ]
     return (
-        split(policy_state, given)[0],
+        _stored(split(policy_state, given)[0]),
         jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves),
         extras,
     )
@@ -98,9 +129,10 @@ def _check_policy(policy: Any, source: Source) -> None:
 def _action_leaf(path: str, spec: Any, leaf: Any, lanes: int) -> jax.Array:
     leaf = jnp.asarray(leaf)
     shape, dtype = (lanes, *spec.shape), np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype))
-    # Under x64, JAX's defaults are 64 bits wide whatever the environment asks for.
-    only_width = leaf.dtype.kind == dtype.kind and min(leaf.dtype.itemsize, dtype.itemsize) >= 4
-    if leaf.shape != shape or not (leaf.dtype == dtype or only_width):
+    # JAX's default dtypes are signed, and 64 bits wide under x64, whatever a suite asks for.
+    same_kind = leaf.dtype.kind in (dtype.kind, dtype.kind.replace("u", "i"))
+    is_default = same_kind and min(leaf.dtype.itemsize, dtype.itemsize) >= 4
+    if leaf.shape != shape or not (leaf.dtype == dtype or is_default):
         expected, found = f"{dtype}{list(shape)}", f"{leaf.dtype}{list(leaf.shape)}"
         fix = "Give one action a lane, as collector.action_spec describes it."
         raise ValueError(mistake(path, expected, found, fix))

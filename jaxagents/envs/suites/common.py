@@ -1,64 +1,214 @@
-"""What the adapters of JAX suites share."""
+"""What the adapters of JAX suites share: knowing a class, and opening a stack of wrappers."""
 
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
-from jaxagents.envs.collector import Collector
+from jaxagents.envs.env import Env
+
+OWN_ENV = "Give ja.envs.Env a reset and a step of your own."
 
 
 def is_a(env: Any, package: str, *names: str) -> bool:
-    """Whether `env` is of a class with one of these names in `package`, which is not imported."""
-    return any(
-        cls.__module__.partition(".")[0] == package and cls.__name__ in names
-        for cls in type(env).__mro__
-    )
+    """`isinstance`, for the classes with these names in `package`, which is not imported."""
+    return any(_is_one_of(cls, package, names) for cls in type(env).__mro__)
 
 
-def layers(env: Any, inner: str) -> list[Any]:
+def _is_one_of(cls: type, package: str, names: tuple[str, ...]) -> bool:
+    return cls.__module__.partition(".")[0] == package and cls.__name__ in names
+
+
+def overrides(env: Any, method: str, package: str) -> bool:
+    """Whether `env` has a `method` of its own, and not one that `package` defines."""
+    if method in vars(env) and not _is_jitted_method(env, method):
+        return True
+    owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
+    return owner is not None and owner.__module__.partition(".")[0] != package
+
+
+def _is_jitted_method(env: Any, name: str) -> bool:
+    """As after `env.step = jax.jit(env.step)`."""
+    method = inspect.unwrap(vars(env)[name], stop=inspect.ismethod)
+    is_bound = inspect.ismethod(method) and method.__self__ is env
+    return is_bound and method.__func__ is getattr(type(env), name, None)
+
+
+def layers(env: Any, inner: str, is_core: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """A wrapped environment from the outside in. `inner` is the attribute that holds the next."""
-    return [env, *layers(vars(env)[inner], inner)] if inner in vars(env) else [env]
+    is_last = is_core(env) or inner not in vars(env)
+    return [env] if is_last else [env, *layers(vars(env)[inner], inner, is_core)]
 
 
-def clone(env: Any) -> Any:
-    """A shallow copy. `copy.copy` recurses for ever in a wrapper that forwards every attribute."""
-    twin = object.__new__(type(env))
-    vars(twin).update(vars(env))
+def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
+    """A shallow copy with other `members`. `mixins` go between its class and their own parent.
+
+    Its class is new and compares by identity, so no `jit` takes it for the original.
+    """
+    cls = type(env)
+    bases = mixins if any(issubclass(mixin, cls) for mixin in mixins) else (cls, *mixins)
+    identity = {"__eq__": object.__eq__, "__hash__": object.__hash__, "__module__": cls.__module__}
+    twin: Any = object.__new__(
+        types.new_class(cls.__name__, bases, None, lambda x: x.update(identity))
+    )
+    own = {name: x for name, x in vars(env).items() if not _is_jitted_method(env, name)}
+    vars(twin).update(own | members)
     return twin
 
 
-def rewrapped(env: Any, wrappers: list[Any], inner: str) -> Any:
-    """`env` inside copies of `wrappers`, which are listed from the outside in."""
+def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
+    """A copy of one of the suite's wrappers in which these `methods` replace the suite's.
+
+    A subclass's overrides still run, and reach them through `super`.
+    """
+    stock = next(cls for cls in type(wrapper).__mro__ if _is_one_of(cls, package, names))
+    for name in vars(stock).keys() - {*methods, "render"}:
+        if not name.startswith("__") and callable(vars(stock)[name]):
+            _refuse_if_overridden(wrapper, name, package, "Do that in a `restart` instead.")
+    module = {"__module__": stock.__module__}
+    return variant(wrapper, type(stock)(stock.__name__, (stock,), methods | module))
+
+
+def _refuse_if_overridden(wrapper: Any, method: str, package: str, fix: str) -> None:
+    if overrides(wrapper, method, package):
+        found = f"{type(wrapper).__name__}.{method}, which would never be called"
+        raise TypeError(mistake("env", "overrides that take effect", found, fix))
+
+
+def refuse_dead_overrides(wrappers: list[Any], package: str) -> None:
+    """A wrapper that only forwards `step` never has its own `step_env` called."""
+    for wrapper in wrappers:
+        for method in ("step", "reset"):
+            if not overrides(wrapper, method, package):
+                fix = f"A wrapper must override {method}."
+                _refuse_if_overridden(wrapper, f"{method}_env", package, fix)
+
+
+def rewrapped(core: Any, wrappers: list[Any], inner: str) -> Any:
+    """`core` inside copies of `wrappers`, which are listed from the outside in."""
     for wrapper in reversed(wrappers):
-        wrapper = clone(wrapper)
-        vars(wrapper)[inner], env = env, wrapper
-    return env
+        core = variant(wrapper, **{inner: core})
+    return core
 
 
-def collector(
-    reset: Callable[..., Any],
-    step: Callable[..., Any],
-    num_envs: int | None,
-    options: dict[str, Any],
-    *,
-    default_params: PyTree = None,
-    observation_spec: PyTree = None,
-    agents: tuple[str, ...] = (),
-) -> Collector:
-    """A `Collector` that also knows its suite's parameters, observations and agents."""
-    options.setdefault("resets", "auto")
-    made = Collector(reset, step, required(num_envs), **options)
-    made._default_params, made._declared_spec = default_params, observation_spec
-    made.agents = agents
-    return made
+def step_through(wrappers: list[Any], inner: str, core: Any, step: Any, *args: Any) -> Any:
+    """Steps `wrappers`, with `step` in the place of their `core`'s."""
+    calls: list[None] = []
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        calls.append(None)
+        return step(*args, **kwargs)
+
+    result = rewrapped(variant(core, step=counted), wrappers, inner).step(*args)
+    if not calls:
+        due = f"wrappers that call self.{inner}.step"
+        raise TypeError(
+            mistake("env", due, f"{names_of(wrappers)}, of which one does not", OWN_ENV)
+        )
+    return result
 
 
-def required(num_envs: int | None) -> int:
-    if num_envs is None:
-        fix = "Pass it: make_collector(env, 64)."
-        raise TypeError(mistake("num_envs", "how many lanes to run", None, fix))
-    return num_envs
+def step_without_reset(env: Any, reset: str, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    """`env.step`, overrides and all, where the method `reset` gives what `step_env` just gave.
+
+    Also says whether `step_env` was reached.
+    """
+    stepped = []
+
+    def step_env(*args: Any, **kwargs: Any) -> Any:
+        stepped.append(env.step_env(*args, **kwargs))
+        return stepped[-1]
+
+    def no_reset(*args: Any, **kwargs: Any) -> Any:
+        return stepped[-1][:2] if stepped else getattr(env, reset)(*args, **kwargs)
+
+    result = variant(env, step_env=step_env, **{reset: no_reset}).step(*args, **kwargs)
+    reached = bool(stepped)
+    stepped.clear()  # A `jit` may keep the copy, which must keep no tracer.
+    return result, reached
+
+
+def bare_step(env: Any, package: str, reset: str, *args: Any) -> Any:
+    """The step of a suite whose own `step` is `step_env` and then an auto-reset."""
+    if not overrides(env, "step", package):
+        return env.step_env(*args)
+    result, reached = step_without_reset(env, reset, *args)
+    if not reached:
+        found = f"{type(env).__name__}.step, which does not, and so may lose the final observation"
+        raise TypeError(mistake("env", "a step that calls self.step_env", found, OWN_ENV))
+    return result
+
+
+def with_own_state(stack: list[Any], states: list[PyTree]) -> list[Any]:
+    """The wrappers in `stack` that add to the state. `states` has each layer's."""
+    shapes: list[Any] = list(map(jax.tree.structure, states))
+    return [x for x, own, inner in zip(stack, shapes, shapes[1:], strict=False) if own != inner]
+
+
+def keep_logs(package: str, others: list[str], ended: PyTree, fresh: PyTree) -> PyTree:
+    """Keeps what the suite's log wrappers know of finished episodes. `others` hold state too."""
+    if others:
+        found = f"{', '.join(others)}, whose state may have to outlive an episode"
+        fix = "Say what happens to it: beside the functions that you replace, pass a `restart`."
+        raise TypeError(mistake("env", "wrappers that ja.envs can restart", found, fix))
+
+    def keep(old: Any, new: Any) -> Any:
+        if not is_log(old, package):
+            return new
+        logged = {name: x for name, x in vars(old).items() if name.startswith("returned_")}
+        inner = keep_logs(package, others, old.env_state, new.env_state)
+        return new.replace(env_state=inner, **logged)
+
+    return keep_nodes(lambda x: is_log(x, package), keep, ended, fresh)
+
+
+def is_log(state: Any, package: str) -> bool:
+    return is_a(state, package, "LogEnvState")
+
+
+def keep_nodes(is_node: Callable[[Any], bool], keep: Any, ended: PyTree, fresh: PyTree) -> PyTree:
+    """`fresh`, with `keep(old, new)` for each such node, however a wrapper has nested them."""
+    olds = filter(is_node, jax.tree.leaves(ended, is_node))
+    return jax.tree.map(lambda x: keep(next(olds), x) if is_node(x) else x, fresh, is_leaf=is_node)
+
+
+def depends(function: Callable[[Any], PyTree], example: jax.Array) -> PyTree:
+    """For each leaf of the result, whether it is computed from the argument. Nothing is run."""
+    found = []
+    identity = custom_vmap(lambda tree: tree)
+
+    @identity.def_vmap
+    def note(_: int, mapped: Any, tree: PyTree) -> Any:
+        found.append(mapped[0][1])
+        return tree, mapped[0]
+
+    jax.eval_shape(jax.vmap(lambda x: identity((x, function(x)))), jnp.stack([example] * 2))
+    return found[0]
+
+
+def refuse_hidden_ends(env: Env, wrappers: list[Any]) -> None:
+    """Refuses wrappers that show another observation at an end, as an auto-reset does."""
+
+    def observation(ends: jax.Array) -> PyTree:
+        key, step = jax.random.key(0), env.step.step  # type: ignore[attr-defined]
+        action = specs.zero_spec_nest(env.action_spec)
+        return step(key, env.reset(key, env.params)[0], action, env.params, ends, None)[1]
+
+    if wrappers and any(jax.tree.leaves(depends(observation, jnp.asarray(False)))):
+        found = f"{names_of(wrappers)}, of which one changes it when an episode ends"
+        fix = "Leave it off: a collector resets by itself, and ja.FrameStack stacks frames."
+        raise TypeError(mistake("env", "wrappers that keep the final observation", found, fix))
+
+
+def names_of(wrappers: list[Any]) -> str:
+    return ", ".join(type(wrapper).__name__ for wrapper in wrappers)
 
 
 def refuse_params(params: PyTree) -> None:

@@ -1,8 +1,7 @@
-"""gymnax 1.x. It goes through gymnax's own `step`, which resets, so that wrappers apply."""
+"""gymnax 1.x. It goes through gymnax's own `step`, so that wrappers and overrides apply."""
 
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,58 +10,110 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
+from jaxagents._core.masking import where
 from jaxagents._core.types import PyTree
-from jaxagents.envs.collector import Collector
-from jaxagents.envs.suites.common import layers, required
+from jaxagents.envs.collector import EnvCollector
+from jaxagents.envs.env import Env, Restart, WrappedStep
+from jaxagents.envs.suites import common
+from jaxagents.envs.suites.common import OWN_ENV, is_a, names_of, overrides
 
 
-class GymnaxCollector(Collector):
+class GymnaxCollector(EnvCollector):
     """A `Collector` for a gymnax 1.x environment, wrapped or not.
 
-    The specs, and `init` without `env_params`, use the environment's default parameters.
+    The specs, and `init` without `env_params`, use the environment's default parameters. The other
+    `options` are those of `Collector`.
     """
 
-    _final_observation = itemgetter("final_observation")
-
     def __init__(
-        self, env: Any, num_envs: int, *, info_fn: Callable[[Any], PyTree] | None = None
+        self,
+        env: Any,
+        num_envs: int,
+        *,
+        info_fn: Callable[[Any], PyTree] | None = None,
+        **options: Any,
     ) -> None:
-        self._adapt(env, num_envs, {"info_fn": info_fn})
-
-    def _adapt(self, env: Any, num_envs: int, options: dict[str, Any]) -> None:
-        if not hasattr(env, "default_params"):
-            fix = "Unpack it: env, params = gymnax.make(name)."
-            raise TypeError(mistake("env", "a gymnax environment", type(env).__name__, fix))
-        with jax.ensure_compile_time_eval():  # Spaces compute their bounds with JAX.
-            params = self._default_params = env.default_params
-            self._declared_spec = specs.from_gymnax(env.observation_space(params))
-            action_spec = specs.from_gymnax(env.action_space(params))
-        options = {"action_spec": action_spec} | options
-        super().__init__(partial(_reset, env), partial(_step, env), num_envs, **options)
-        if any(not type(x).__module__.startswith("gymnax.") for x in layers(env, "_env")[:-1]):
-            _check_final_observation(env, params, action_spec)
+        super().__init__(adapt(env), num_envs, info_fn=info_fn, **options)
 
 
-def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
-    if options.get("resets") == "lazy":
-        fix = "gymnax resets inside its own step. Pass reset_env and step_env to envs.Collector."
-        raise ValueError(mistake("resets", "'eager' or 'auto'", "'lazy'", fix))
-    made = object.__new__(GymnaxCollector)
-    made._adapt(env, required(num_envs), options)
+def adapt(env: Any) -> Env:
+    if not hasattr(env, "default_params"):
+        fix = "Unpack it: env, params = gymnax.make(name)."
+        raise TypeError(mistake("env", "a gymnax environment", type(env).__name__, fix))
+    *wrappers, core = stack = common.layers(env, "_env", lambda x: is_a(x, "gymnax", "Environment"))
+    if is_a(core, "craftax", "EnvironmentAutoReset", "EnvironmentNoAutoReset"):
+        found, fix = f"Craftax inside the wrapper {names_of(wrappers)}", "Pass it bare."
+        raise TypeError(mistake("env", "gymnax's wrappers round a gymnax environment", found, fix))
+    common.refuse_dead_overrides(wrappers, "gymnax")
+    with jax.ensure_compile_time_eval():  # Spaces compute their bounds with JAX.
+        params = env.default_params
+        observation_spec = specs.from_gymnax(env.observation_space(params))
+        action_spec = specs.from_gymnax(env.action_space(params))
+
+    reset, step = partial(_reset, env), partial(_step, wrappers, core)
+    theirs = [x for x in wrappers if overrides(x, "step", "gymnax")]
+    sticky = [x for x in wrappers if is_a(x, "gymnax", "StickyActionWrapper")]
+    states = [jax.eval_shape(x.reset, jax.random.key(0), params)[1] for x in stack if theirs]
+    holders = [
+        type(x).__name__
+        for x in common.with_own_state(stack, states)
+        if not is_a(x, "gymnax", "LogWrapper", "StickyActionWrapper")
+    ]
+    made = Env(
+        reset,
+        WrappedStep(step, reset if theirs or sticky else None) if wrappers else step,
+        action_spec,
+        restart=Restart(reset, partial(common.keep_logs, "gymnax", holders), _reset_key),
+        params=params,
+        observation_spec=observation_spec,
+    )
+    if theirs or overrides(core, "step", "gymnax"):
+        _check_final_observation(env, params, action_spec)
     return made
+
+
+def _reset_key(step_key: jax.Array) -> jax.Array:
+    return jax.random.split(step_key)[1]
 
 
 def _reset(env: Any, key: jax.Array, params: PyTree) -> Any:
     return env.reset(key, params)[::-1]
 
 
-def _step(env: Any, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Any:
-    result = env.step(key, state, action, params)
+def _step(
+    wrappers: list[Any],
+    core: Any,
+    key: jax.Array,
+    state: PyTree,
+    action: PyTree,
+    params: PyTree,
+    ends: Any = None,
+    reset_key: Any = None,
+) -> Any:
+    def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> Any:
+        result = common.step_without_reset(core, "reset_env", key, state, action, params)[0]
+        _, state, reward, terminated, truncated, info = _checked(result)
+        now, own_end = (info["final_observation"], state), jnp.logical_or(terminated, truncated)
+        if ends is not None:
+            truncated = jnp.logical_or(truncated, ends & ~own_end)
+        if reset_key is not None:
+            fresh = core.reset(jnp.where(own_end.any(), _reset_key(key), reset_key), params)
+            now = where(own_end.any() | ends, fresh, now)
+        return *now, reward, terminated, truncated, info
+
+    result = common.step_through(wrappers, "_env", core, step, key, state, action, params)
+    observation, state, *numbers, info = _checked(result)
+    observation = info["final_observation"] if reset_key is None else observation
+    return state, observation, *map(jnp.squeeze, numbers), info
+
+
+def _checked(result: Any) -> Any:
     if len(result) != 6:
         fix = "Older versions drop the final observation: pip install 'gymnax>=1.1'."
         raise TypeError(mistake("env.step", "gymnax 1.x's six values", len(result), fix))
-    observation, state, *numbers, info = result
-    return state, observation, *map(jnp.squeeze, numbers), info
+    if "final_observation" not in result[-1]:
+        raise TypeError(mistake("env.step", "info['final_observation']", "none", OWN_ENV))
+    return result
 
 
 def _check_final_observation(env: Any, params: PyTree, action_spec: PyTree) -> None:
@@ -70,13 +121,13 @@ def _check_final_observation(env: Any, params: PyTree, action_spec: PyTree) -> N
 
     def first_step(key: jax.Array) -> Any:
         action = specs.clip(action_spec, specs.zero_spec_nest(action_spec))
-        return _step(env, key, _reset(env, key, params)[0], action, params)
+        return _checked(env.step(key, env.reset(key, params)[1], action, params))
 
     # Compiled apart, so that it gives numbers even if the collector is made under `jit`.
     program = jax.jit(lambda: jax.vmap(first_step)(jax.random.split(jax.random.key(0), 8)))
     with jax.core.eval_context():
-        _, seen, _, terminated, truncated, info = jax.device_get(program())
-    going = ~np.logical_or(terminated, truncated)
+        seen, _, _, terminated, truncated, info = jax.device_get(program())
+    going = ~np.logical_or(terminated, truncated).reshape(8)
     ours, theirs = jax.tree.leaves(seen), jax.tree.leaves(info["final_observation"])
     if list(map(np.shape, ours)) != list(map(np.shape, theirs)) or not all(
         np.allclose(a[going], b[going], equal_nan=True) for a, b in zip(ours, theirs, strict=True)

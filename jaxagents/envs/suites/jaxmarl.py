@@ -1,6 +1,8 @@
 """JaxMARL, bare or in its wrappers. It has no `env_params`, and no flag for truncation."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,75 +11,158 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
+from jaxagents._core.masking import where
 from jaxagents._core.types import PyTree
-from jaxagents.envs.collector import Collector, spec_of
+from jaxagents.envs.collector import spec_of
+from jaxagents.envs.env import Env, Restart, WrappedStep
+from jaxagents.envs.suites import brax, common
 from jaxagents.envs.suites.agents import ByAgent, one_each
-from jaxagents.envs.suites.common import clone, collector, is_a, layers, refuse_params, rewrapped
+from jaxagents.envs.suites.common import OWN_ENV, is_a, overrides
 
-_END_BY_TIME_ALONE = ("SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame", "InTheGrid_2p")
+_STORM = (
+    "InTheGrid",
+    "InTheGrid_2p",
+    "InTheMatrix",
+)  # These hold their agents in arrays or tuples.
+_END_BY_TIME_ALONE = ("SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame", *_STORM)
+_LOGS = ("LogWrapper", "OvercookedV2LogWrapper", "SMAXLogWrapper")
 
 
-def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
-    game = _Game(env)
-    options.setdefault("action_spec", game.actions.spec)
-    seen = jax.eval_shape(game.reset, jax.random.key(0), None)[1]
-    declared = spec_of(seen) | {"observation": game.observations.spec}
-    return collector(
-        game.reset, game.step, num_envs, options, observation_spec=declared, agents=game.agents
+def adapt(env: Any) -> Env:
+    *wrappers, core = common.layers(env, "_env", lambda x: is_a(x, "jaxmarl", "MultiAgentEnv"))
+    if not is_a(core, "jaxmarl", "MultiAgentEnv"):
+        raise TypeError(
+            mistake("env", "a MultiAgentEnv in each _env", type(core).__name__, OWN_ENV)
+        )
+    if any(is_a(x, "jaxmarl", "CTRolloutManager") for x in wrappers):
+        fix = "Leave it off: a collector batches by itself. Pad and add ids in a wrapper's step."
+        raise TypeError(mistake("env", "wrappers that work in step", "a CTRolloutManager", fix))
+    common.refuse_dead_overrides(wrappers, "jaxmarl")
+    game = _Match(wrappers, core)
+    holders = [type(x).__name__ for x in game.holders if not is_a(x, "jaxmarl", *_LOGS)]
+    reset = game.reset
+    made = Env(
+        reset,
+        WrappedStep(game.step, reset if holders else None) if wrappers else game.step,
+        game.actions.spec,
+        restart=Restart(reset, partial(common.keep_logs, "jaxmarl", holders)),
+        observation_spec=spec_of(jax.eval_shape(reset, jax.random.key(0), None)[1])
+        | {"observation": game.observations.spec},
+        agents=game.agents,
     )
+    common.refuse_hidden_ends(made, [x for x in wrappers if overrides(x, "step", "jaxmarl")])
+    return made
 
 
-class _Game:
-    def __init__(self, env: Any) -> None:
-        wrappers = [x for x in layers(env, "_env") if is_a(x, "jaxmarl", "JaxMARLWrapper")]
-        self._base = base = wrappers[-1]._env if wrappers else env
-        if self._is("MABraxEnv") and base.auto_reset:
-            fix = "Its own loses the final observation: make it with auto_reset=False."
-            raise ValueError(mistake("env", "no auto-reset", "auto_reset=True", fix))
-        # Wrappers call `step`, so give them one that does not reset.
-        bare = clone(base)
-        bare.step = base.step_env
-        self._env, self.agents = rewrapped(bare, wrappers, "_env"), tuple(env.agents)
-        seen = jax.eval_shape(env.reset, jax.random.key(0))[0]
-        if not (isinstance(seen, dict) and seen.keys() >= set(self.agents)):
-            expected = f"observations in a dict by agent, {self.agents}"
-            fix = "Pass its reset and step_env to ja.envs.Collector."
-            raise TypeError(mistake("env", expected, f"{seen!s:.100}", fix))
+class _Match:
+    def __init__(self, wrappers: list[Any], core: Any) -> None:
+        self._wrappers, self._core = wrappers, core
+        env, *_ = stack = self._stack()
+        self.agents = tuple(env.agents)
+        seen, states = zip(
+            *(jax.eval_shape(x.reset, jax.random.key(0)) for x in stack), strict=True
+        )
+        self.holders = common.with_own_state([*wrappers, core], list(states))
+        own = jax.eval_shape(self._by_agent, seen[0])
         self.actions = ByAgent({a: _spec(env.action_space(a)) for a in self.agents})
         self.observations = ByAgent(
-            {a: spec_of(seen[a], _spec(env.observation_space(a))) for a in self.agents}
+            {a: spec_of(own[a], _spec(env.observation_space(a))) for a in self.agents}
         )
 
     def reset(self, key: jax.Array, params: None) -> Any:
-        refuse_params(params)
-        seen, state = self._env.reset(key)
+        common.refuse_params(params)
+        seen, state = self._stack()[0].reset(key)
         return state, self._observe(seen, state, jnp.ones(len(self.agents), bool))
 
-    def step(self, key: jax.Array, state: Any, action: PyTree, params: None) -> Any:
-        seen, state, rewards, dones, info = self._env.step(key, state, self.actions.split(action))
-        alive = jnp.logical_not(jnp.stack([dones[agent] for agent in self.agents]))
-        ended, cut = dones["__all__"], self._cut_short(_own(state), alive, info)
-        truncated = ended & cut.any()
-        observation = self._observe(seen, state, jnp.where(truncated, cut, alive))
-        reward = one_each(jnp.squeeze(rewards[agent]) for agent in self.agents)
-        return state, observation, reward, ended & ~truncated, truncated, info
+    def step(
+        self,
+        key: jax.Array,
+        state: Any,
+        action: PyTree,
+        params: None,
+        ends: Any = None,
+        reset_key: Any = None,
+    ) -> Any:
+        core = self._stack()[-1]
 
-    def _cut_short(self, state: Any, alive: jax.Array, info: Any) -> jax.Array:
+        def step(key: jax.Array, state: Any, actions: Any) -> Any:
+            actions = tuple(actions[a] for a in core.agents) if self._is(*_STORM) else actions
+            *now, rewards, dones, info = common.bare_step(
+                core, "jaxmarl", "reset", key, state, actions
+            )
+            if ends is not None:
+                dones = dones | {"__all__": dones["__all__"] | ends}
+            if reset_key is not None:
+                now = where(dones["__all__"], list(core.reset(reset_key)), now)
+            return *now, rewards, dones, info
+
+        arguments = key, state, self.actions.split(action)
+        result = common.step_through(self._wrappers, "_env", core, step, *arguments)
+        seen, state, rewards, dones, info = result
+        ended = jnp.asarray(dones["__all__"])
+        alive = jnp.logical_not(jnp.stack([dones.get(agent, ended) for agent in self.agents]))
+        cut = self._cut_short(self._state_of(core, state), alive)
+        truncated = ended & cut.any()
+        active = jnp.where(truncated, cut, alive)
+        active = active if reset_key is None else active | ended
+        reward = one_each(jnp.squeeze(rewards[agent]) for agent in self.agents)
+        return (
+            state,
+            self._observe(seen, state, active),
+            reward,
+            ended & ~truncated,
+            truncated,
+            info,
+        )
+
+    def _stack(self) -> list[Any]:
+        """Each layer from the outside in, without the auto-reset that MABrax has inside."""
+        if not self._is("MABraxEnv"):
+            return [*self._wrappers, self._core]
+        core = common.variant(self._core, env=brax.opened(self._core.env))
+        outer = common.rewrapped(core, self._wrappers, "_env")
+        return common.layers(outer, "_env", lambda x: x is core)
+
+    def _state_of(self, layer: Any, state: Any) -> Any:
+        """That layer's own state, inside those of the wrappers round it."""
+        if not self.holders:
+            return state
+        shape: Any = jax.tree.structure(jax.eval_shape(layer.reset, jax.random.key(0))[1])
+
+        def fits(part: Any) -> bool:
+            return shape == jax.tree.structure(part)
+
+        return next(filter(fits, jax.tree.leaves(state, fits)))
+
+    def _cut_short(self, state: Any, alive: jax.Array) -> jax.Array:
         """Given that the episode has ended, the agents who would play on if there were time."""
         if self._is("SMAX", "EnemySMAX"):
             units = getattr(state, "state", state).unit_alive
-            allies, enemies = jnp.split(units, [self._base.num_allies])
+            allies, enemies = jnp.split(units, [self._core.num_allies])
             return alive & allies.any() & enemies.any()
         if self._is("JaxNav"):
             return ~(state.term | state.move_term | state.goal_reached)
         if self._is("MABraxEnv"):
-            return jnp.full_like(alive, info["truncation"])
+            return jnp.full_like(alive, state.info["truncation"])
         return jnp.full_like(alive, self._is(*_END_BY_TIME_ALONE))
 
+    def _by_agent(self, seen: Any) -> Any:
+        if isinstance(seen, dict) and seen.keys() >= set(self.agents):
+            return seen
+        if not self._is(*_STORM):
+            due = f"observations in a dict by agent, {self.agents}"
+            raise TypeError(mistake("env", due, f"{seen!s:.100}", OWN_ENV))
+        if isinstance(seen, dict):
+            seen = {"observation": seen["observations"], "inventory": seen["inventory"].T}
+        if isinstance(seen, tuple):
+            return dict(zip(self.agents, seen, strict=True))
+        return {a: jax.tree.map(lambda x, i=i: x[i], seen) for i, a in enumerate(self.agents)}
+
     def _observe(self, seen: Any, state: Any, active: jax.Array) -> dict[str, Any]:
-        state = _own(state)
+        seen = self._by_agent(seen)
         if self._is("HanabiEnv"):  # Its players take turns.
-            active &= jnp.arange(len(active)) == state.seat_order[state.cur_player_idx.argmax()]
+            own = self._state_of(self._core, state)
+            active &= jnp.arange(len(active)) == own.seat_order[own.cur_player_idx.argmax()]
         observation = {"observation": self.observations.join(seen), "active": one_each(active)}
         if masks := self._masks(state):
             observation["action_mask"] = jax.tree.map(lambda x: x != 0, self.actions.join(masks))
@@ -86,18 +171,15 @@ class _Game:
     def _masks(self, state: Any) -> Any:
         if not all(map(specs.is_discrete, jax.tree.leaves(self.actions.spec, specs.is_spec))):
             return None
-        try:
-            return getattr(self._base, "get_legal_moves", self._base.get_avail_actions)(state)
-        except NotImplementedError:
-            return None
+        for layer in self._stack():  # The outermost that has a method of its own.
+            for name in ("get_legal_moves", "get_avail_actions"):
+                if hasattr(type(layer), name) or name in vars(layer):
+                    with contextlib.suppress(NotImplementedError):
+                        return getattr(layer, name)(self._state_of(layer, state))
+        return None
 
     def _is(self, *names: str) -> bool:
-        return is_a(self._base, "jaxmarl", *names)
-
-
-def _own(state: Any) -> Any:
-    """The environment's state, inside those of any wrappers."""
-    return _own(state.env_state) if hasattr(state, "env_state") else state
+        return is_a(self._core, "jaxmarl", *names)
 
 
 def _spec(space: Any) -> PyTree:

@@ -4,24 +4,45 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxagents import specs
 from jaxagents._core.types import PyTree
-from jaxagents.envs.collector import Collector
+from jaxagents.envs.env import Env, WrappedStep
+from jaxagents.envs.suites import common
 from jaxagents.envs.suites.agents import without_lone_axis
-from jaxagents.envs.suites.common import collector, is_a, layers, refuse_params, rewrapped
+from jaxagents.envs.suites.common import is_a
 
-_BATCH_OR_RESET = ("VmapWrapper", "AutoResetWrapper", "VmapAutoResetWrapper")
+_BATCH_OR_RESET = ("VmapWrapper", "AutoResetWrapper")
+_LAST = 2  # Jumanji's `StepType.LAST`
 
 
-def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
-    *wrappers, base = layers(env, "_env")
-    env = rewrapped(base, [x for x in wrappers if not is_a(x, "jumanji", *_BATCH_OR_RESET)], "_env")
-    options.setdefault("action_spec", _converted(env.action_spec))
-    reset, step = functools.partial(_reset, env), functools.partial(_step, env)
-    return collector(
-        reset, step, num_envs, options, observation_spec=_converted(env.observation_spec)
+def adapt(env: Any) -> Env:
+    *wrappers, core = common.layers(env, "_env", lambda x: not is_a(x, "jumanji", "Wrapper"))
+    theirs = [x for x in wrappers if common.overrides(x, "step", "jumanji")]
+    reset, step = (functools.partial(f, wrappers, core) for f in (_reset, _step))
+    lane = common.rewrapped(core, _one_lane(wrappers), "_env")
+    rewards = jax.eval_shape(lane.reset, jax.random.key(0))[1].reward
+    made = Env(
+        reset,
+        WrappedStep(step) if theirs else step,
+        _converted(env.action_spec),
+        observation_spec=_converted(env.observation_spec),
+        agents=tuple(f"agent_{i}" for i in range(len(rewards) if rewards.ndim == 1 else 0)),
     )
+    common.refuse_hidden_ends(made, theirs)
+    return made
+
+
+def _one_lane(wrappers: list[Any]) -> list[Any]:
+    """The wrappers, where those that batch or reset only pass things on."""
+    forward = dict(reset=lambda x, *a: x._env.reset(*a), step=lambda x, *a: x._env.step(*a))
+    return [
+        common.neutral(x, "jumanji", _BATCH_OR_RESET, **forward)
+        if is_a(x, "jumanji", *_BATCH_OR_RESET)
+        else x
+        for x in wrappers
+    ]
 
 
 def _converted(spec: Any) -> PyTree:
@@ -36,15 +57,38 @@ def _converted(spec: Any) -> PyTree:
     return jax.tree.map_with_path(leaf, jax.eval_shape(spec.generate_value))
 
 
-def _reset(env: Any, key: jax.Array, params: None) -> Any:
-    refuse_params(params)
-    state, timestep = env.reset(key)
+def _reset(wrappers: list[Any], core: Any, key: jax.Array, params: None) -> Any:
+    common.refuse_params(params)
+    state, timestep = common.rewrapped(core, _one_lane(wrappers), "_env").reset(key)
     return state, timestep.observation
 
 
-def _step(env: Any, key: jax.Array, state: Any, action: PyTree, params: None) -> Any:
-    state, timestep = env.step(state, action)
+def _step(
+    wrappers: list[Any],
+    core: Any,
+    key: jax.Array,
+    state: Any,
+    action: PyTree,
+    params: None,
+    ends: Any = None,
+    _: None = None,
+) -> Any:
+    def step(state: Any, action: PyTree) -> Any:
+        state, timestep = core.step(state, action)
+        if is_a(core, "jumanji", "PacMan"):  # The one game that hides its clock.
+            timed_out = (
+                (state.dead != 1) & (state.pellets > 0) & (state.step_count >= core.time_limit)
+            )
+            timestep = timestep.replace(discount=jnp.where(timed_out, 1.0, timestep.discount))
+        if ends is not None:
+            last = jnp.where(ends, jnp.full_like(timestep.step_type, _LAST), timestep.step_type)
+            timestep = timestep.replace(step_type=last)
+        return state, timestep
+
+    state, timestep = common.step_through(_one_lane(wrappers), "_env", core, step, state, action)
     terminated = timestep.last() & (timestep.discount == 0).all()
     truncated = timestep.last() & ~terminated
-    reward = without_lone_axis(timestep.reward)
-    return state, timestep.observation, reward, terminated, truncated, timestep.extras
+    reward, info = without_lone_axis(timestep.reward), timestep.extras
+    if timestep.discount.size > 1:  # It is 0 for an agent who has finished.
+        info = (info or {}) | {"discount": timestep.discount}
+    return state, timestep.observation, reward, terminated, truncated, info

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents import specs
-from jaxagents.envs.collector import Collector
+from jaxagents.envs.env import Env
 from jaxagents.envs.suites.agents import without_lone_axis
-from jaxagents.envs.suites.common import collector, refuse_params
+from jaxagents.envs.suites.common import is_a, refuse_params
 
 
-def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
+def adapt(env: Any) -> Env:
     moves = len(jax.eval_shape(env.init, jax.random.key(0)).legal_action_mask)
-    options.setdefault("action_spec", specs.BoundedTensorSpec((), np.int32, 0, moves - 1))
+    actions = specs.BoundedTensorSpec((), np.int32, 0, moves - 1)
     agents = tuple(f"player_{i}" for i in range(env.num_players))
-    return collector(partial(_reset, env), partial(_step, env), num_envs, options, agents=agents)
+    return Env(partial(_reset, env), partial(_step, env), actions, agents=agents)
 
 
 def _reset(env: Any, key: jax.Array, params: None) -> Any:
@@ -29,7 +29,10 @@ def _reset(env: Any, key: jax.Array, params: None) -> Any:
 def _step(env: Any, key: jax.Array, state: Any, action: jax.Array, params: None) -> Any:
     state = env.step(state, action, key)
     reward = without_lone_axis(state.rewards)
-    return state, _observe(state), reward, state.terminated, state.truncated, {}
+    # Freeway's player cannot see the clock that ends it.
+    timed_out = state._terminate_timer < 0 if is_a(env, "pgx", "MinAtarFreeway") else np.False_
+    flags = state.terminated & ~timed_out, state.truncated | timed_out
+    return state, _observe(state), reward, *flags, {}
 
 
 def _observe(state: Any) -> dict[str, jax.Array]:

@@ -2,13 +2,17 @@
 
 from typing import Any
 
-from jaxagents.envs.collector import Collector
-from jaxagents.envs.suites.brax import physics_collector
+from jaxagents.envs.env import Env
+from jaxagents.envs.suites.brax import physics_env
 from jaxagents.envs.suites.common import is_a, layers
 
 
-def make(env: Any, num_envs: int | None, **options: Any) -> Collector:
-    # A bare environment never ends at the limit in its config.
-    if not any(is_a(layer, "brax", "EpisodeWrapper") for layer in layers(env, "env")):
-        options.setdefault("max_episode_steps", env.unwrapped._config.get("episode_length"))
-    return physics_collector(env, num_envs, "_mjx_model", options)
+def adapt(env: Any) -> Env:
+    made = physics_env(env, "_mjx_model", keeps_info=True)
+    if any(is_a(layer, "brax", "EpisodeWrapper") for layer in layers(env, "env")):
+        return made
+    # A bare environment leaves these two settings of its config to a wrapper.
+    config = env.unwrapped._config
+    return made.replace(
+        action_repeat=config.get("action_repeat", 1), time_limit=config.get("episode_length")
+    )
