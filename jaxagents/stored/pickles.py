@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from jaxagents._core.pytrees import serializable
-from jaxagents.stored import layouts
+from jaxagents.envs import Collector
+from jaxagents.stored import collectors, layouts
 
 # A name that several of these export pickles under the first.
 _PUBLIC = ["", ".data", ".envs", ".history", ".specs", ".specs.array_spec", ".specs.tensor_spec"]
@@ -26,6 +27,8 @@ _MOVED = {
     "data.replay": {"data": "ReplayBuffer ReplaySample", "replay.index": "Indices"},
     "data.ring": {"data": "ReplayState"},
     "data.shuffling": {"data": "minibatches"},
+    "envs.compiled_loop": {"envs": "CollectorState"},
+    "envs.collector": {"envs": "CollectorState"},
     "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
     "envs.gymnax_collector": {"envs": "GymnaxCollector"},
     "history.packed": {
@@ -42,6 +45,7 @@ _MOVED = {
 _RENAMED = {
     "data.minari_episodes:Episodes": "data.minari.episodes:EpisodeReader",
     "envs.gymnasium_collector:GymnasiumState": "envs.host_loop:HostState",
+    "envs.suites.jaxmarl:_Game": "stored.collectors:Game",
 }
 
 
@@ -63,6 +67,7 @@ def install() -> None:
 
     for cls, upgrade in (layouts.STATES | layouts.OBJECTS).items():
         _upgrade_on_load(cls, upgrade)
+    _upgrade_on_load(Collector, collectors.upgrade)
     for cls, upgrade in layouts.STATES.items():
         serializable(cls, upgrade)
 

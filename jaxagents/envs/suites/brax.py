@@ -42,7 +42,7 @@ def physics_env(env: Any, model: str, keeps_info: bool) -> Env:
                 # No wrapper needs to see the repeat whole, so the collector can do it.
                 repeat = wrapper.action_repeat
                 length = -(-wrapper.episode_length // repeat) * repeat
-                wrappers[place] = variant(wrapper, action_repeat=1, episode_length=length)
+                wrappers[place] = common.clone(wrapper, action_repeat=1, episode_length=length)
             break
     reset, step = partial(_reset, wrappers, core, model), partial(_step, wrappers, core, model)
     logs = theirs or any(is_a(x, "brax", "EvalWrapper") for x in wrappers)

@@ -47,6 +47,14 @@ def layers(env: Any, inner: str, is_core: Callable[[Any], bool] = lambda _: Fals
     return [env] if is_last else [env, *layers(vars(env)[inner], inner, is_core)]
 
 
+def clone(env: Any, cls: type | None = None, /, **members: Any) -> Any:
+    """A shallow copy. `copy.copy` recurses for ever in a wrapper that forwards every attribute."""
+    twin: Any = object.__new__(cls or type(env))
+    own = {name: x for name, x in vars(env).items() if not _is_jitted_method(env, name)}
+    vars(twin).update(own | members)
+    return twin
+
+
 def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
     """A shallow copy with other `members`. `mixins` go between its class and their own parent.
 

@@ -65,9 +65,7 @@ class _Match:
         self.holders = common.with_own_state([*wrappers, core], list(states))
         own = jax.eval_shape(self._by_agent, seen[0])
         self.actions = ByAgent({a: _spec(env.action_space(a)) for a in self.agents})
-        self.observations = ByAgent(
-            {a: spec_of(own[a], _spec(env.observation_space(a))) for a in self.agents}
-        )
+        self.observations = ByAgent({a: _seen_spec(env, a, own[a]) for a in self.agents})
 
     def reset(self, key: jax.Array, params: None) -> Any:
         common.refuse_params(params)
@@ -180,6 +178,13 @@ class _Match:
 
     def _is(self, *names: str) -> bool:
         return is_a(self._core, "jaxmarl", *names)
+
+
+def _seen_spec(env: Any, agent: Any, seen: PyTree) -> PyTree:
+    try:
+        return spec_of(seen, _spec(env.observation_space(agent)))
+    except ValueError:  # STORM declares bounds that its dtype cannot hold.
+        return spec_of(seen)
 
 
 def _spec(space: Any) -> PyTree:
