@@ -36,7 +36,9 @@ def overrides(env: Any, method: str, package: str) -> bool:
 
 def _is_jitted_method(env: Any, name: str) -> bool:
     """As after `env.step = jax.jit(env.step)`."""
-    method = inspect.unwrap(vars(env)[name], stop=inspect.ismethod)
+    if name not in ("reset", "step"):
+        return False
+    method = getattr(vars(env)[name], "__wrapped__", None)
     is_bound = inspect.ismethod(method) and method.__self__ is env
     return is_bound and method.__func__ is getattr(type(env), name, None)
 
@@ -62,13 +64,8 @@ def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
     """
     cls = type(env)
     bases = mixins if any(issubclass(mixin, cls) for mixin in mixins) else (cls, *mixins)
-    identity = {"__eq__": object.__eq__, "__hash__": object.__hash__, "__module__": cls.__module__}
-    twin: Any = object.__new__(
-        types.new_class(cls.__name__, bases, None, lambda x: x.update(identity))
-    )
-    own = {name: x for name, x in vars(env).items() if not _is_jitted_method(env, name)}
-    vars(twin).update(own | members)
-    return twin
+    own = {"__eq__": object.__eq__, "__hash__": object.__hash__, "__module__": cls.__module__}
+    return clone(env, types.new_class(cls.__name__, bases, {}, lambda x: x.update(own)), **members)
 
 
 def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
