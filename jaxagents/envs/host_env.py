@@ -1,5 +1,6 @@
 """What the host loop needs of an environment, and a list of single ones in that form."""
 
+import abc
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -10,10 +11,14 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.casts import cast
 from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.flags import as_flags
 from jaxagents._core.types import PyTree
 
 Leaves = list[np.ndarray]
 Infos = Callable[[int], Any]  # Gives one lane's info, which is seldom wanted.
+Result = tuple[PyTree, Any, Any, Any, Any]  # Observation, reward, terminated, truncated, info.
+
+_SPACE = "Make the environment give what its space declares."
 
 
 class Layout:
@@ -50,19 +55,31 @@ class Layout:
         return [self._checked(i, values) for i, values in enumerate(picked)]
 
     def _pick(self, i: int, nest: PyTree) -> Any:
-        for get in self._getters[i]:
-            nest = get(nest)
+        try:
+            for get in self._getters[i]:
+                nest = get(nest)
+        except (LookupError, TypeError, AttributeError) as error:
+            found = f"a {type(nest).__name__} without it"
+            raise ValueError(mistake(self._names[i], "a value", found, _SPACE)) from error
         return nest
 
-    def _checked(self, i: int, value: Any) -> np.ndarray:
-        value = np.asarray(value)
-        if value.shape != self.shapes[i]:
-            fix = "Correct its space. A pool must step all its lanes at once: leave batch_size out."
-            raise ValueError(mistake(self._names[i], f"shape {self.shapes[i]}", value.shape, fix))
+    def _checked(self, i: int, given: Any) -> np.ndarray:
+        name, shape = self._names[i], self.shapes[i]
+        try:
+            value = np.asarray(given)
+        except ValueError as error:
+            raise ValueError(mistake(name, f"shape {shape}", shapes_of(given), _SPACE)) from error
+        if value.shape != shape:
+            fix = _SPACE
+            if value.ndim == len(shape) > 1 and value.shape[1:] == shape[1:]:
+                fix += " If it is a pool, it must step all its lanes at once: leave batch_size out."
+            raise ValueError(mistake(name, f"shape {shape}", value.shape, fix))
         if value.dtype == self.dtypes[i]:
             return value
+        if value.dtype.kind in "OSU":
+            raise TypeError(mistake(name, "numbers", f"{given!r:.80}", _SPACE))
         fix = "Correct its space, which a wrapper may have left stale, or turn on JAX's x64."
-        return cast(value, self.dtypes[i], self._names[i], fix)
+        return cast(value, self.dtypes[i], name, fix)
 
 
 def _getter(key: Any) -> Callable[[Any], Any]:
@@ -71,9 +88,47 @@ def _getter(key: Any) -> Callable[[Any], Any]:
     return operator.itemgetter(key.key if isinstance(key, jax.tree_util.DictKey) else key.idx)
 
 
-def snapshot(results: PyTree) -> PyTree:
+def shapes_of(rows: Iterable[Any]) -> str:
+    """Describes values that do not stack, for an error."""
+    return f"parts of shapes {[np.asarray(row, object).shape for row in rows]}"
+
+
+def snapshot(value: Any) -> Any:
     """A copy of a step's results, since a reset may fill the same arrays and dicts again."""
-    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, results)
+    if type(value) is dict:  # JAX would sort the keys, and those of an info may be of any types.
+        return {key: snapshot(x) for key, x in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, float | int) or jax.tree_util.all_leaves([value]):
+        return value
+    return jax.tree.map(snapshot, value, is_leaf=lambda child: child is not value)
+
+
+def end_flags(terminated: Any, truncated: Any, count: int) -> np.ndarray:
+    """Both flags of `count` lanes, as a `[2, count]` array of booleans."""
+    try:
+        flags = np.array((terminated, truncated))
+        if flags.dtype == bool and flags.shape == (2, count):
+            return flags
+    except ValueError:
+        pass
+    rows = []
+    for name, given in {"terminated": terminated, "truncated": truncated}.items():
+        name, each = f"the environment's {name}", np.asarray(given, object)
+        if each.shape != (count,) or any(map(np.ndim, each)):
+            found = shapes_of(given) if each.ndim else "one for all"
+            raise ValueError(mistake(name, "one flag a lane, of shape ()", found))
+        rows.append(as_flags(np.asarray(given), name))
+    return np.array(rows)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """A wrapped environment, from the outside in."""
+    for name in ("env", "_env", "_environment", "aec_env"):
+        inner = getattr(env, "__dict__", {}).get(name)
+        if hasattr(inner, "step") and inner is not env:
+            return [env, *layers_of(inner)]
+    return [env]
 
 
 class HostEnv(Protocol):
@@ -88,29 +143,63 @@ class HostEnv(Protocol):
     has_filler: bool  # A lane restarts in a step of its own, after the one that ended it.
     parts: list[Any]  # The objects that hold its state.
 
+    @property
+    def declares_reward_axes(self) -> bool:
+        """Whether some layer says that a reward is more than one number."""
+
+    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
+        """Corrects the last step's `row` and the next, which assume filler after every end."""
+
     def reset(self, seed: int) -> tuple[Leaves, Infos]: ...
 
     def step(self, action: PyTree) -> tuple[Leaves, Leaves, Any, Any, Any, Infos]:
         """`(observation to go on from, successor, reward, terminated, truncated, infos)`."""
 
 
-class SingleEnv(Protocol):
-    """One lane, with Gymnasium's results. It never resets by itself."""
+class SingleEnv(abc.ABC):
+    """One lane, with Gymnasium's results."""
 
     observation_spec: PyTree
     action_spec: PyTree
-    agents: tuple[str, ...]
+    agents: tuple[str, ...] = ()
+    repeat: int  # How many of its own steps one action lasts.
+    env: Any  # As the user gave it.
     part: Any  # The object that holds its state.
 
+    @abc.abstractmethod
     def reset(self, seed: int | None) -> tuple[PyTree, Any]: ...
 
-    def step(self, action: PyTree) -> tuple[PyTree, Any, bool, bool, Any]: ...
+    def step(self, action: PyTree) -> Result:
+        if self.repeat == 1:
+            return self.env.step(action)
+        return repeated(self.env.step, self.repeat, action)
+
+    @property
+    @abc.abstractmethod
+    def declares_reward_axes(self) -> bool: ...
+
+    def final_observation(self, info: Any) -> PyTree:
+        """What an episode ended on, if the step with this `info` has reset by itself; else None."""
+        return None
+
+
+def repeated(step: Callable[[PyTree], Result], times: int, action: PyTree) -> Result:
+    """Steps up to `times` or to the first end, and gives the last result with the rewards' sum."""
+    total = 0.0
+    for _ in range(times):
+        # A copy each time, since a step may change its action in place.
+        observation, reward, terminated, truncated, info = step(snapshot(action))
+        total = total + np.asarray(reward, float)
+        if any(np.any(flag) for flag in (terminated, truncated)):
+            break
+    return observation, total, terminated, truncated, info
 
 
 class EnvList:
-    """Steps single environments in turn, and resets each in the step that ends it."""
+    """A `HostEnv` that steps single ones in turn, and resets each in the step that ends it."""
 
     has_filler = False
+    watch: Callable[[], None] | None = None  # Called once all lanes have stepped, before any reset.
 
     def __init__(self, envs: Sequence[SingleEnv], max_episode_steps: int | None = None) -> None:
         self._envs, self.num_envs, self.parts = envs, len(envs), [env.part for env in envs]
@@ -130,6 +219,18 @@ class EnvList:
         if max_episode_steps is not None:
             self._limit = static_int(max_episode_steps, "max_episode_steps", 1)
 
+    @property
+    def given(self) -> list[Any]:
+        """Each lane's environment, as the user gave it."""
+        return [single.env for single in self._envs]
+
+    @property
+    def declares_reward_axes(self) -> bool:
+        return any(env.declares_reward_axes for env in self._envs)
+
+    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
+        """It has none."""
+
     def reset(self, seed: int) -> tuple[Leaves, Infos]:
         results = [env.reset(seed + lane) for lane, env in enumerate(self._envs)]
         self._elapsed = np.zeros(self.num_envs, int)
@@ -139,12 +240,23 @@ class EnvList:
         own = map(self.actions.nest, zip(*jax.tree.leaves(action), strict=True))
         results = [env.step(action) for env, action in zip(self._envs, own, strict=True)]
         seen, reward, terminated, truncated, infos = map(list, zip(*results, strict=True))
-        observation = successor = self.observations.stacked(seen)
+        flags = end_flags(terminated, truncated, self.num_envs)
         self._elapsed += 1
-        cut = np.logical_or(truncated, self._elapsed >= self._limit)
-        for lane in (ended := np.flatnonzero(np.logical_or(terminated, cut)).tolist()):
-            infos[lane] = snapshot(infos[lane])
+        died, cut = flags[0], flags[1] | (self._elapsed >= self._limit)
+        ended = (died | cut).nonzero()[0].tolist()
+        for lane in ended:
+            if (final := self._envs[lane].final_observation(infos[lane])) is not None:
+                if self.watch:
+                    due, found = "an environment that stays where it ended", "one that resets"
+                    fix = "Pass the environment that it wraps, without the automatic reset."
+                    raise ValueError(mistake("record", due, found, fix))
+                seen[lane] = final
+        observation = successor = self.observations.stacked(seen)
+        if self.watch:
+            self.watch()
+        for lane in ended:
+            reward[lane], infos[lane] = snapshot(reward[lane]), snapshot(infos[lane])
             seen[lane], self._elapsed[lane] = self._envs[lane].reset(None)[0], 0
         if ended:
             observation = self.observations.stacked(seen)
-        return observation, successor, reward, terminated, cut, infos.__getitem__
+        return observation, successor, reward, died, cut, infos.__getitem__

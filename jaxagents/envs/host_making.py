@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import mistake, static_int
 from jaxagents.envs.host_env import EnvList, SingleEnv
-from jaxagents.envs.host_loop import HostCollector
+from jaxagents.envs.host_loop import HostCollector, check_lanes
 from jaxagents.envs.suites import dm_env, gymnasium, pettingzoo
 from jaxagents.envs.suites.common import is_a
 
@@ -15,6 +15,7 @@ def is_host(env: Any) -> bool:
     envs = env if isinstance(env, list | tuple) else [env]
     return any(
         is_a(each, "gymnasium", "Env", "VectorEnv")
+        or is_a(each, "gym", "Env", "VectorEnv")
         or is_a(each, "dm_env", "Environment")
         or is_a(each, "pettingzoo", "ParallelEnv", "AECEnv")
         for each in envs
@@ -28,29 +29,36 @@ def make(env: Any, num_envs: int | None, options: Mapping[str, Any]) -> HostColl
         if options.get(name) is not None:
             fix = "Set it on the environment when you make it."
             raise ValueError(mistake(name, "None for this environment", options.get(name), fix))
+    repeat = options.get("action_repeat")
+    repeat = 1 if repeat is None else static_int(repeat, "action_repeat", 1)
     made: HostCollector
-    if is_vector:
-        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
-    else:
-        envs = list(map(_single, env if isinstance(env, list | tuple) else [env]))
+    if not is_vector:
+        envs = [_single(each, repeat) for each in (env if isinstance(env, list | tuple) else [env])]
         made = HostCollector(
             EnvList(envs, options.get("max_episode_steps")), options.get("info_fn")
         )
-    if num_envs not in (None, made.num_envs):
-        fix = "On the host each lane is an environment of its own: pass a list or a vector of them."
-        raise ValueError(mistake("num_envs", f"None or {made.num_envs}", num_envs, fix))
+    elif repeat == 1:
+        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
+    else:
+        fix = "A vector cannot pause a lane that has ended. Pass a list, or use its own frame skip."
+        raise ValueError(mistake("action_repeat", "None for a vector environment", repeat, fix))
+    check_lanes(num_envs, made.num_envs)
     return made
 
 
-def _single(env: Any) -> SingleEnv:
+def _single(env: Any, repeat: int) -> SingleEnv:
     if is_a(env, "gymnasium", "Env") and not is_a(env, "gymnasium", "VectorEnv"):
-        return gymnasium.Single(env)
-    if is_a(env, "dm_env", "Environment"):
-        return dm_env.Single(env)
+        return gymnasium.Single(env, repeat)
     if is_a(env, "pettingzoo", "ParallelEnv"):
-        return pettingzoo.Single(env)
+        return pettingzoo.Single(env, repeat)
     fix = "Pass a vector alone, and a JAX environment alone with num_envs."
-    if is_a(env, "pettingzoo", "AECEnv"):
+    if is_a(env, "envpool", "EnvPoolMixin"):
+        fix = "Make the pool with envpool.make_gymnasium, and pass it alone."
+    elif is_a(env, "dm_env", "Environment"):
+        return dm_env.Single(env, repeat)
+    elif is_a(env, "pettingzoo", "AECEnv"):
         fix = "Make it with parallel_env, or convert it with pettingzoo.utils.conversions."
+    elif is_a(env, "gym", "Env", "VectorEnv"):
+        fix = "That is the old Gym API. Use Gymnasium's, or pass a JAX environment unwrapped."
     due = "a single environment from Gymnasium, dm_env or PettingZoo's parallel API"
     raise TypeError(mistake("env", due, type(env).__name__, fix))

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxagents._core.arrays import as_array
+from jaxagents._core.arrays import as_array, as_real
 from jaxagents._core.casts import cast
 from jaxagents._core.checks import check_like, check_shape, same_structure
-from jaxagents._core.errors import named_leaves
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host_env import HostEnv, Infos
+from jaxagents.envs.host_env import HostEnv, Infos, shapes_of
 from jaxagents.envs.policy import TimeStep
 from jaxagents.history.fields import Fields
+
+_REWARD = "the environment's reward"
 
 
 class Rollout:
@@ -45,15 +47,21 @@ class Rollout:
         taken = [column[t] for column in self._action]
         result = env.step(env.actions.native(taken))
         observation, successor, reward, terminated, truncated, infos = result
-        if not t and np.shape(reward) != self._reward.shape[1:]:
-            check_shape(reward, "the environment's reward", self._reward.shape[1:], "its lanes")
-        self._reward[t], self._terminated[t], self._truncated[t] = reward, terminated, truncated
+        if not t or self._reward.ndim > 2:  # There, a wrong shape might be broadcast.
+            self._check_reward(reward)
+        try:
+            self._reward[t] = reward
+        except ValueError:
+            self._check_reward(reward)
+            raise
+        self._terminated[t], self._truncated[t] = terminated, truncated
         for pair, seen, later in zip(self._observations, observation, successor, strict=True):
             pair[0, t + 1], pair[1, t] = seen, later
 
         valid, ended = self._valid[t], self._terminated[t] | self._truncated[t]
         if env.has_filler:
             self._is_first[t + 1], self._valid[t + 1] = ~valid, ~(ended & valid)
+            env.revise_filler(self._is_first, self._valid, t)
         else:
             self._is_first[t + 1] = ended
         info = self._kept(infos, valid) if self._info_fn else None
@@ -82,6 +90,11 @@ class Rollout:
                 leaf[timestep.is_first] = 0
         return timestep, arrays
 
+    def _check_reward(self, reward: Any) -> None:
+        if (found := reward_shape(reward)) != (due := self._reward.shape[1:]):
+            fix = "Give one number a lane, or declare several in a reward_space or reward_spec."
+            raise ValueError(mistake(_REWARD, f"shape {due} over its lanes", found, fix))
+
     def _kept(self, infos: Infos, valid: np.ndarray) -> PyTree:
         """What `info_fn` keeps of each lane, in the shapes and dtypes that it first gave."""
         assert self._info_fn is not None  # For mypy.
@@ -89,7 +102,7 @@ class Rollout:
         kept = jax.tree.map(np.zeros_like, self._first_info)
         columns = list(named_leaves(kept, "info_fn(info)"))
         for lane in np.flatnonzero(valid).tolist():
-            own = self._info_fn(infos(lane))
+            own = kept_of(self._info_fn, infos(lane))
             if not same_structure(own, kept):
                 check_like(own, "info_fn(info)", kept, like)
             leaves = jax.tree.leaves(own)
@@ -98,6 +111,30 @@ class Rollout:
                 check_shape(leaf, path, column.shape[1:], like)
                 column[lane] = cast(leaf, column.dtype, path, f"Make {like} a float too.")
         return kept
+
+
+def reward_shape(reward: Any) -> tuple[int, ...]:
+    """The shape of all lanes' rewards."""
+    try:
+        array = np.asarray(reward)
+    except ValueError as error:
+        raise ValueError(mistake(_REWARD, "one shape in all lanes", shapes_of(reward))) from error
+    if array.dtype.kind not in "biuf":
+        as_real(array, _REWARD)
+    if array.shape[1:] == (1,):
+        due = "a number, or several"
+        raise ValueError(mistake(_REWARD, due, "shape (1,) in a lane", "Return reward[0]."))
+    return array.shape
+
+
+def kept_of(info_fn: Callable[[Any], PyTree], info: Any) -> PyTree:
+    """`info_fn(info)`, for the info of a step."""
+    try:
+        return info_fn(info)
+    except KeyError as error:
+        found = f"no {error} in an info with the keys {list(info)}"
+        fix = f"Give a default for the steps that lack it: info.get({error}, 0.0)."
+        raise ValueError(mistake("info_fn", "keys that every step has", found, fix)) from error
 
 
 def fields(

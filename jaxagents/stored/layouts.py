@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxagents.data.minari.episodes import EpisodeReader
 from jaxagents.data.minari.files import EpisodeFiles
-from jaxagents.envs.suites.gymnasium import GymnasiumCollector, Vector
+from jaxagents.envs.suites import dm_env, gymnasium, pettingzoo
 from jaxagents.history import EpisodeTracker, ReturnScaler, RunningMoments
 from jaxagents.history.statistics.totals import Sum
 from jaxagents.replay.priorities import Priorities
@@ -56,7 +56,28 @@ def _gymnasium_collector(fields: Stored) -> Stored:
     """Format 1 held the environment without its adapter."""
     fields = {"agents": (), "_observation": None} | fields
     if fields.pop("_mode", None) is not None:
-        fields["_env"] = Vector(fields["_env"])
+        fields["_env"] = gymnasium.Vector(fields["_env"], fields["_info_fn"] is not None)
+    return fields
+
+
+def _vector(fields: Stored) -> Stored:
+    return {"_keeps_info": True} | fields
+
+
+def _single(fields: Stored) -> Stored:
+    """Until format 3, the user's environment had another name, and no action was repeated."""
+    if "env" not in fields:
+        fields.pop("step", None)
+        fields |= {"env": fields.pop("_env", fields["part"]), "repeat": 1}
+    return fields
+
+
+def _pettingzoo(fields: Stored) -> Stored:
+    """Until format 3, all agents' masks were in one place, and turns went unnoticed."""
+    if isinstance(beside := fields["_beside"], bool):
+        fields = _single(fields)
+        fields["_beside"] = fields["_split"] = set(fields["agents"] if beside else ())
+        fields["_turns"] = pettingzoo.turns_of(fields["env"])
     return fields
 
 
@@ -77,6 +98,10 @@ STATES: dict[type, Callable[[Stored], Stored]] = {
 # Those whose change only a pickle can show.
 OBJECTS: dict[type, Callable[[Stored], Stored]] = {
     Priorities: _priorities,
-    GymnasiumCollector: _gymnasium_collector,
+    gymnasium.GymnasiumCollector: _gymnasium_collector,
+    gymnasium.Vector: _vector,
+    gymnasium.Single: _single,
+    dm_env.Single: _single,
+    pettingzoo.Single: _pettingzoo,
     EpisodeReader: _minari_reader,
 }

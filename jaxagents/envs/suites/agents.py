@@ -1,6 +1,7 @@
 """What the adapters of suites with several agents share."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -17,20 +18,35 @@ class ByAgent:
         self.specs = dict(agent_specs)
         first, *rest = self.specs.values()
         self._stacked = all(spec == first for spec in rest)
-        self.spec = add_outer_dim(first, len(self.specs)) if self._stacked else self.specs
+        self.spec = (
+            add_outer_dim(first, len(self.specs)) if self._stacked else self._named(self.specs)
+        )
 
     def join(self, values: Mapping[Any, PyTree]) -> PyTree:
-        own = {agent: values[agent] for agent in self.specs}
-        return jax.tree.map(lambda *x: _stack(x), *own.values()) if self._stacked else own
+        if not self._stacked:
+            return self._named(values)
+        return jax.tree.map(lambda *x: _stack(x), *(values[agent] for agent in self.specs))
 
     def split(self, joined: PyTree) -> dict[Any, PyTree]:
         if not self._stacked:
-            return dict(joined)
+            return {agent: joined[key] for agent, key in self._keys.items()}
         leaves, structure = jax.tree.flatten(joined)
         rows = (
             jax.tree.unflatten(structure, [x[i] for x in leaves]) for i in range(len(self.specs))
         )
         return dict(zip(self.specs, rows, strict=True))
+
+    def _named(self, values: Mapping[Any, PyTree]) -> dict[Any, PyTree]:
+        return {key: values[agent] for agent, key in self._keys.items()}
+
+    @cached_property
+    def _keys(self) -> dict[Any, Any]:
+        """Each agent's key in a dict: its id, or that as a string where JAX could not sort them."""
+        try:
+            sorted(self.specs)
+        except TypeError:
+            return {agent: str(agent) for agent in self.specs}
+        return {agent: agent for agent in self.specs}
 
 
 def one_each(numbers: Iterable[Any]) -> Any:

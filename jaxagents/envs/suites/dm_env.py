@@ -1,33 +1,73 @@
-"""dm_env, as in the DeepMind Control Suite. It takes its seed when it is made."""
+"""dm_env, as in the DeepMind Control Suite."""
 
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.types import PyTree
+from jaxagents.envs.host_env import Result, SingleEnv, layers_of, repeated
+from jaxagents.envs.suites.common import is_a
+
+# Neither takes a seed from us, and Brax's gives every end a discount of 1.
+_UNFIT = ("brax", "DmEnvWrapper"), ("jumanji", "JumanjiToDMEnvWrapper")
 
 
-class Single:
-    """A `SingleEnv`. Its info holds the step's discount."""
+class Single(SingleEnv):
+    """One environment. Its info holds the step's discount."""
 
-    agents: tuple[str, ...] = ()
-
-    def __init__(self, env: Any) -> None:
-        self.part = env
+    def __init__(self, env: Any, repeat: int) -> None:
+        layers = layers_of(env)
+        for layer in layers:
+            if any(is_a(layer, *kind) for kind in _UNFIT):
+                fix = "Pass the JAX environment itself, with num_envs."
+                due = "an environment that tells its ends apart and can be seeded"
+                raise TypeError(mistake("env", due, type(layer).__name__, fix))
+        self.env, self.repeat, self._has_warned = env, repeat, False
+        self.part = [layer for layer in layers if is_a(layer, "dm_env", "Environment")][-1]
         self.observation_spec = specs.from_dm_env(env.observation_spec())
         self.action_spec = specs.from_dm_env(env.action_spec())
-        self._has_warned = False
+
+    @property
+    def declares_reward_axes(self) -> bool:
+        return any(spec.shape for spec in jax.tree.leaves(self.env.reward_spec()))
 
     def reset(self, seed: int | None) -> tuple[PyTree, Any]:
-        return self.part.reset().observation, {"discount": 1.0}
+        if seed is not None:
+            # dm_env has no way to seed. These are those of dm_control's suite and composer.
+            for layer in layers_of(self.env):
+                of_task = getattr(getattr(layer, "task", None), "random", None)
+                for generator in (of_task, getattr(layer, "random_state", None)):
+                    if isinstance(generator, np.random.RandomState):
+                        generator.seed(seed)
+        return self.env.reset().observation, {"discount": 1.0}
 
-    def step(self, action: PyTree) -> tuple[PyTree, Any, bool, bool, Any]:
-        timestep = self.part.step(action)
-        discount = float(timestep.discount)
-        terminated = timestep.last() and discount == 0
+    def step(self, action: PyTree) -> Result:
+        self._discount = 1.0  # The product over a repeat.
+        if self.repeat == 1:
+            return self._step_once(action)
+        return repeated(self._step_once, self.repeat, action)
+
+    def _step_once(self, action: PyTree) -> Result:
+        timestep = self.env.step(action)
+        discount, last = _one_number(timestep.discount), timestep.last()
+        terminated = last and discount == 0
         if discount != 1 and not terminated and not self._has_warned:
             self._has_warned = True
             fix = "Keep it with info_fn=lambda info: info['discount'], and multiply yours by it."
             warn(mistake("the environment's discount", "one that flags can hold", discount, fix))
-        truncated = timestep.last() and not terminated
-        return timestep.observation, timestep.reward, terminated, truncated, {"discount": discount}
+        self._discount *= discount
+        info = {"discount": self._discount}
+        return timestep.observation, timestep.reward, terminated, last and not terminated, info
+
+
+def _one_number(discount: Any) -> float:
+    """Beside a reward with axes, dm_env gives a discount with the same."""
+    if isinstance(discount, float):
+        return discount
+    if discount is None or len(values := np.unique(discount)) != 1:
+        fix = "A lane has one pair of flags, so give all its rewards one discount."
+        raise ValueError(mistake("the environment's discount", "one number", discount, fix))
+    return float(values[0])
