@@ -83,11 +83,11 @@ def dm_env():
     os.environ.setdefault("MUJOCO_GL", "disable")
     from dm_control import suite
 
-    def make(lane):
-        return suite.load("cartpole", "balance", {"time_limit": 0.09, "random": lane})
+    def make(seed):
+        return suite.load("cartpole", "balance", {"time_limit": 0.09, "random": seed})
 
     def replay(seed, lane, actions):
-        twin = make(lane)
+        twin = make(seed + lane)
         twin.reset()
         for action in actions:
             step = twin.step(action)
@@ -95,7 +95,7 @@ def dm_env():
             if step.last():
                 twin.step(action)  # It resets on the step after.
 
-    return [make(lane) for lane in range(LANES)], replay, "truncated"
+    return [make(0) for _ in range(LANES)], replay, "truncated"
 
 
 def _pettingzoo(module, stacked):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.envs.base import BaseCollector, CollectorState
 
 gymnasium = pytest.importorskip("gymnasium")
 KEY, Sync, wrappers = jax.random.key(0), gymnasium.vector.SyncVectorEnv, gymnasium.wrappers.vector
@@ -51,7 +52,7 @@ def run(env, rows=8, **options):
 
 @pytest.mark.parametrize("mode", ["list", *MODES, *(f"{mode} as lists" for mode in MODES[:2])])
 def test_a_reset_reaches_neither_the_final_observation_nor_the_final_info(mode):
-    env = [Clock()] if mode == "list" else Sync([Copying], autoreset_mode=mode.split()[0])
+    env = [Clock()] if mode == "list" else Sync([Clock], autoreset_mode=mode.split()[0])
     env = wrappers.DictInfoToList(env) if mode.endswith("lists") else env
     steps = run(env, info_fn=lambda info: (info["t"], info.get("start", 0)))
     assert steps.next_observation["t"][steps.valid][:6, 0].tolist() == [1, 2, 3] * 2
@@ -143,9 +144,268 @@ def test_a_discount_that_flags_cannot_hold_is_kept_and_warned_of():
         (Clock(), {"num_envs": 4}, ValueError, "num_envs: expected None or 1"),
         (Clock(), {"max_steps": 4}, TypeError, "max_episode_steps.*found max_steps"),
         (Clock(), {"env_params_axes": 0}, ValueError, "env_params_axes"),
+        (Sync([Clock]), {"action_repeat": 2}, ValueError, "action_repeat.*vector.*list"),
+        (Clock(), {"action_repeat": 0}, ValueError, "action_repeat: expected at least 1"),
+        ([Clock(), Sync([Clock])], {}, TypeError, "found SyncVectorEnv.*alone"),
         (Sync([Clock]), {"max_episode_steps": 4}, ValueError, "Set it on the environment"),
     ],
 )
 def test_what_cannot_be_collected_is_named(env, options, error, message):
     with pytest.raises(error, match=message):
         ja.envs.make_collector(env, **options)
+
+
+class Changed(Copying):
+    """Its step number `at` gives `value` in place of the result with this index."""
+
+    def __init__(self, index, value, at=2):
+        super().__init__()
+        self.change = index, value, at
+
+    def step(self, action):
+        result, (index, value, at) = list(super().step(action)), self.change
+        if self.t[0] == at:
+            result[index] = value
+        return tuple(result)
+
+
+def cartpoles(**options):
+    return [gymnasium.make("CartPole-v1", **options) for _ in range(3)]
+
+
+def coin(state, timestep, key):
+    return state, jax.random.randint(key, timestep.valid.shape, 0, 2), timestep.previous_reward
+
+
+def lane_seed(lane):
+    return int(jax.random.randint(jax.random.split(KEY)[1], (), 0, 2**30, jnp.int32)) + lane
+
+
+def test_it_has_the_types_of_every_collector():
+    collector = ja.envs.make_collector(Clock())
+    state = collector.init(KEY)
+    assert isinstance(collector, BaseCollector) and isinstance(state, CollectorState)
+    assert state.env_state is None and state.env_params is None
+    collector.collect(jax.tree.map(lambda x: x, state.replace(env_params=None)), zeros, None, 1)
+    with pytest.raises(ValueError, match="env_params: expected None"):
+        state.replace(env_params=1.0)
+    assert collector.evaluate(KEY, zeros, None, max_steps=9, num_envs=1).valid.all()
+    with pytest.raises(ValueError, match="num_envs: expected None or 1"):
+        collector.evaluate(KEY, zeros, None, max_steps=9, num_envs=2)
+
+
+@pytest.mark.parametrize("limit", [2**31, 10**30])
+def test_limits_may_be_of_any_size(limit):
+    collector = ja.envs.make_collector(Clock(), max_episode_steps=limit)
+    assert collector.evaluate(KEY, zeros, None, max_steps=limit).lengths.tolist() == [[3]]
+
+
+def test_a_recording_is_each_lanes_first_episode(x64):
+    envs = cartpoles()
+    collector = ja.envs.make_collector(envs)
+
+    def view(env):
+        assert any(env is own for own in envs)
+        return {"pose": np.asarray(env.unwrapped.state)}
+
+    steps = jax.device_get(collector.record(KEY, coin, None, view, max_steps=80))
+    assert steps.shape == (80, 3)
+    lengths = collector.evaluate(KEY, coin, None, max_steps=80).lengths[0].tolist()
+    assert len(set(lengths)) > 1
+    for lane, (twin, length) in enumerate(zip(cartpoles(), lengths, strict=True)):
+        poses = [twin.reset(seed=lane_seed(lane))[0]]
+        poses += [twin.step(action)[0] for action in steps.action[:length, lane]]
+        np.testing.assert_allclose(steps.observation["pose"][:length, lane], poses[:-1], 1e-6)
+        np.testing.assert_allclose(steps.next_observation["pose"][:length, lane], poses[1:], 1e-6)
+        assert steps.valid[:, lane].tolist() == [row < length for row in range(80)]
+        assert np.flatnonzero(steps.terminated[:, lane]).tolist() == [length - 1]
+    assert not any(leaf[~steps.valid].any() for leaf in jax.tree.leaves(steps))
+
+
+def test_a_recording_copies_its_views_and_stops_when_it_can():
+    envs = [Clock(2), Clock(5)]
+    collector = ja.envs.make_collector(envs, info_fn=lambda info: info["t"])
+    steps = collector.record(KEY, zeros, None, lambda env: env.t, max_steps=4)
+    assert steps.next_observation[..., 0].T.tolist() == [[1, 2, 0, 0], [1, 2, 3, 4]]
+    assert steps.info.T.tolist() == [[1, 2, 0, 0], [1, 2, 3, 4]]
+    assert not (steps.terminated | steps.truncated)[:, 1].any()
+    collector.record(KEY, zeros, None, lambda env: env.t, max_steps=100)
+    assert envs[0].t[0] == 5 % 2
+
+
+@pytest.mark.parametrize(
+    ("env", "view", "error", "message"),
+    [
+        (Sync([Clock]), lambda env: 0, ValueError, "record.*a vector.*list"),
+        (Clock(), lambda env: None, TypeError, "view.*render_mode"),
+        (Clock(), lambda env: np.zeros(env.t[0]), ValueError, r"view\(env\)"),
+    ],
+)
+def test_what_cannot_be_recorded_is_named(env, view, error, message):
+    with pytest.raises(error, match=message):
+        ja.envs.make_collector(env).record(KEY, zeros, None, view, max_steps=4)
+
+
+def test_a_repeat_is_the_plain_loop():
+    collector = ja.envs.make_collector(cartpoles(), action_repeat=3, max_episode_steps=4)
+    steps = jax.device_get(collector.collect(collector.init(KEY), coin, None, 30)[2])
+    assert steps.truncated.any() and (steps.reward < 3).any()
+    for lane, twin in enumerate(cartpoles()):
+        twin.reset(seed=lane_seed(lane))
+        age = 0
+        for row in range(30):
+            total, fell, age = 0, False, age + 1
+            while total < 3 and not fell:
+                seen, reward, fell, _, _ = twin.step(steps.action[row, lane])
+                total += reward
+            np.testing.assert_array_equal(steps.next_observation[row, lane], seen)
+            found = (x[row, lane] for x in (steps.reward, steps.terminated, steps.truncated))
+            assert tuple(found) == (total, fell, age == 4)
+            if fell or age == 4:
+                age, _ = 0, twin.reset()
+
+
+class TwoAims(Copying):
+    """Refills one array with its rewards."""
+
+    reward_space = gymnasium.spaces.Box(-9, 9, (2,))
+
+    def reset(self, seed=None, options=None):
+        vars(self).setdefault("rewards", np.zeros(2))[:] = 0
+        return super().reset()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        self.rewards[:] = self.t[0], -1
+        return observation, self.rewards, *rest
+
+
+def test_a_reward_may_have_an_axis():
+    collector = ja.envs.make_collector([gymnasium.Wrapper(TwoAims()) for _ in range(2)])
+    assert collector.steps_spec(collector.init(KEY), zeros, None).reward.shape == (1, 2, 2)
+    assert collector.evaluate(KEY, zeros, None, max_steps=3).returns.tolist() == [[[6, -3]] * 2]
+    assert run(TwoAims(), 2, action_repeat=2).reward[:, 0].tolist() == [[3, -2], [3, -1]]
+    summed = gymnasium.wrappers.TransformReward(TwoAims(), np.sum)
+    assert run(summed, 3).reward[:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ((0, {"t": np.zeros(2, np.uint8)}), r"observation\['t'\].*\(1,\), \(2,\)"),
+        ((0, {"u": 0}), r"observation\['t'\]: expected a value"),
+        ((1, np.ones(2)), "reward: expected one shape"),
+        ((2, float("nan")), "terminated: expected booleans"),
+        ((3, 0.3), "truncated: expected booleans"),
+        ((2, np.zeros(2, bool)), "terminated: expected one flag"),
+        ((4, {}), r"info_fn.*no 't'.*info\.get\('t'"),
+    ],
+)
+def test_one_lanes_wrong_result_is_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        run([Copying(), Changed(*change)], info_fn=lambda info: info["t"])
+
+
+def test_what_is_wrong_from_the_first_step_is_named():
+    with pytest.raises(ValueError, match=r"reward.*reward_space"):
+        run(Changed(1, np.ones(2), at=1))
+    with pytest.raises(ValueError, match=r"info_fn.*'won'"):
+        run(Changed(4, {"won": True}, at=3), info_fn=lambda info: info["won"])
+    assert run(Changed(2, 1.0), 2).terminated[:, 0].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_float_in_the_info_survives_another_lanes_int(mode):
+    lanes = [partial(Changed, 4, {"in": {"t": t}}, 3) for t in (1, 0.5)]
+    env = Sync(lanes, autoreset_mode=mode)
+    steps = run(env, 3, info_fn=lambda info: float(info.get("in", info)["t"]))
+    assert steps.info[2].tolist() == [1, 0.5]
+    assert "_add_info" not in vars(env)
+
+
+class Shifted(gymnasium.vector.VectorWrapper):
+    def __init__(self, env, by, finals):
+        super().__init__(env)
+        self.by, self.finals = by, finals
+
+    def step(self, actions):
+        observation, *rest, info = self.env.step(actions)
+        if self.finals and "final_obs" in info:
+            info["final_obs"][0] = {"t": info["final_obs"][0]["t"] + self.by}
+        return {"t": observation["t"] + self.by}, *rest, info
+
+
+def test_a_same_step_wrapper_must_change_the_final_observation_too():
+    def wrapped(*options):
+        return Shifted(Sync([Copying], autoreset_mode="SameStep"), *options)
+
+    assert run(wrapped(0, False), 3).next_observation["t"].ravel().tolist() == [1, 2, 3]
+    assert run(wrapped(9, True), 3).next_observation["t"].ravel().tolist() == [10, 11, 12]
+    with pytest.raises(ValueError, match=r"final_obs.*found Shifted"):
+        run(wrapped(9, False))
+
+
+class Restarting(Copying):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        if terminated:
+            observation, info = self.reset()[0], {"final_observation": observation}
+        return observation, reward, terminated, truncated, info
+
+
+def test_a_lane_that_resets_by_itself_gives_its_final_observation_or_is_refused():
+    limited = gymnasium.wrappers.TimeLimit(Restarting(), 9)
+    assert run(limited, 4).next_observation["t"].ravel().tolist() == [1, 2, 3, 1]
+    with pytest.raises(ValueError, match="found TransformObservation"):
+        run(gymnasium.wrappers.TransformObservation(Restarting(), dict, None))
+    with pytest.raises(ValueError, match=r"record.*one that resets"):
+        ja.envs.make_collector(Restarting()).record(KEY, zeros, None, lambda _: 0, max_steps=4)
+    for mode in MODES:
+        with pytest.raises(ValueError, match=r"final_observation.*list"):
+            run(Sync([Restarting], autoreset_mode=mode))
+
+
+def test_the_mode_that_all_vectors_share_is_not_believed(monkeypatch):
+    monkeypatch.setitem(gymnasium.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")
+    env = Sync([Clock])
+    del env.metadata, env.autoreset_mode
+    with pytest.raises(ValueError, match=r"an auto-reset mode.*unwrapped\.autoreset_mode"):
+        ja.envs.make_collector(env)
+
+
+class Failing(Clock):
+    def step(self, action):
+        raise RuntimeError("Out of order")
+
+
+@pytest.mark.slow
+def test_after_a_worker_fails_init_asks_for_a_new_vector():
+    env = gymnasium.vector.AsyncVectorEnv([Failing], context="spawn")
+    with pytest.raises(RuntimeError, match="Out of order"):
+        run(env)
+    with pytest.raises(ValueError, match=r"running workers.*make a new one"):
+        run(env)
+    env.close(terminate=True)
+
+
+def test_dm_env_repeats_and_has_rewards_with_an_axis():
+    dm_env = pytest.importorskip("dm_env")
+
+    class Fading(dm_env.Environment):
+        observation_spec = action_spec = staticmethod(lambda: dm_env.specs.Array((), np.int32))
+        reward_spec = staticmethod(lambda: dm_env.specs.Array((2,), float))
+
+        def reset(self):
+            self.t = 0
+            return dm_env.restart(0)
+
+        def step(self, action):
+            self.t += 1
+            kind = dm_env.StepType.LAST if self.t == 3 else dm_env.StepType.MID
+            return dm_env.TimeStep(kind, np.array([1, self.t]), np.full(2, 0.5), self.t)
+
+    with pytest.warns(UserWarning, match="discount"):
+        steps = run(Fading(), 2, action_repeat=2, info_fn=lambda info: info["discount"])
+    assert steps.reward[:, 0].tolist() == [[2, 3], [1, 3]]
+    assert steps.info[:, 0].tolist() == [0.25, 0.5]
+    assert steps.truncated[:, 0].tolist() == [False, True]

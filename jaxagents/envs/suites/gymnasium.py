@@ -1,7 +1,6 @@
 """Gymnasium: single environments, and vector ones in any auto-reset mode, ALE and EnvPool too."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -113,14 +112,14 @@ class Vector:
         # EnvPool takes its seed when it is made, and warns of any other.
         options = {} if is_a(env.unwrapped, "envpool", "EnvPoolMixin") else {"seed": seed}
         try:
-            with self._beneath.overriding():
+            with self._beneath:
                 observation, info = env.reset(**options)
         except errors.AlreadyPendingCallError as error:
             found = "one that was interrupted in mid-step"
             raise ValueError(mistake("vector_env", "an idle environment", found, fix)) from error
         if self.has_filler and not getattr(env.unwrapped, "shared_memory", True):
             self._use_up_pending_resets()
-            with self._beneath.overriding():
+            with self._beneath:
                 observation, info = env.reset(**options)
         leaves = self.observations.leaves(observation)
         self._reset_keys = {key for lane in range(self.num_envs) for key in _one_lane(info, lane)}
@@ -128,29 +127,29 @@ class Vector:
 
     def step(self, action: PyTree) -> tuple[Leaves, Leaves, Any, Any, Any, Infos]:
         if (beneath := self._beneath).overrides:
-            with beneath.overriding():
+            with beneath:
                 seen, reward, terminated, truncated, info = self._env.step(action)
         else:
             seen, reward, terminated, truncated, info = self._env.step(action)
         if not getattr(terminated, "dtype", None) is getattr(truncated, "dtype", None) is _BOOL:
             terminated, truncated = end_flags(terminated, truncated, self.num_envs)
         observation = successor = self.observations.leaves(seen)
-        if info:
+        if info and self._mode != "SAME_STEP":
             self._refuse_other_resets(info)
         if self._mode == "SAME_STEP":
             beneath.compare(seen, info)
-            ended = terminated | truncated
+            ended = np.logical_or(terminated, truncated)
             if beneath.games:  # Where a game goes on, ALE leaves its final_obs unwritten.
                 ended &= beneath.games.restarted
             if ended.any():
                 successor = where(ended, self._final_observations(info, ended), observation)
-        elif self._mode == "DISABLED" and (ended := terminated | truncated).any():
+        elif self._mode == "DISABLED" and (ended := np.logical_or(terminated, truncated)).any():
             results = snapshot((successor, reward, terminated, truncated, info))
             successor, reward, terminated, truncated, info = results
             fresh, _ = self._env.reset(options=_ResetMask(ended.copy()))
             observation = where(ended, self.observations.leaves(fresh), successor)
         elif beneath.games:
-            self._ended = terminated | truncated
+            self._ended = np.logical_or(terminated, truncated)
         return observation, successor, reward, terminated, truncated, partial(self._info, info)
 
     def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
@@ -168,7 +167,7 @@ class Vector:
         """Refuses lanes that reset by themselves, in another way than the vector's mode says."""
         keys = info if isinstance(info, dict) else info[0]
         for key in _FINAL_KEYS:
-            if key in keys and self._mode != "SAME_STEP":
+            if key in keys:
                 found = f"info[{key!r}], from a reset in the same step"
                 fix = f"Correct its autoreset_mode. If the lanes reset by themselves: {_USE_LIST}"
                 raise ValueError(mistake("vector_env", f"the mode {self._mode}", found, fix))
@@ -212,7 +211,7 @@ class _Beneath:
     """What the innermost vector does in a step, where its wrappers or its infos would hide it.
 
     Attributes:
-        overrides: Methods that stand in for that vector's own, only while a collector calls it.
+        overrides: Methods that stand in for that vector's own inside a `with`, and only there.
         games: What follows ALE's games, if that is the vector.
     """
 
@@ -225,6 +224,9 @@ class _Beneath:
             self.overrides = {"reset": self.games.reset, "step": self.games.step}
         elif keeps_info:
             self.overrides["_add_info"] = partial(_add_whole_info, self._base._add_info)
+        if same_step and is_a(self._base, "gymnasium", "SyncVectorEnv"):
+            add = self.overrides.get("_add_info", self._base._add_info)
+            self.overrides["_add_info"] = partial(_add_copied_final, add)
         self._suspects = list(filter(_may_change_observations, wrappers))
         if same_step and self._suspects:
             step = self.overrides.get("step", self._base.step)
@@ -232,17 +234,14 @@ class _Beneath:
         self._raw: Any = None  # A step's observation and final ones, before any wrapper.
         self._changes_observations = self._changes_finals = False
 
-    @contextlib.contextmanager
-    def overriding(self) -> Iterator[None]:
-        attributes = vars(self._base)
-        own = {name: attributes[name] for name in self.overrides if name in attributes}
-        attributes.update(self.overrides)
-        try:
-            yield
-        finally:
-            for name in self.overrides:
-                del attributes[name]
-            attributes.update(own)
+    def __enter__(self) -> None:
+        self._own = {x: vars(self._base)[x] for x in self.overrides.keys() & vars(self._base)}
+        vars(self._base).update(self.overrides)
+
+    def __exit__(self, *_: object) -> None:
+        for name in self.overrides:
+            delattr(self._base, name)
+        vars(self._base).update(self._own)
 
     def compare(self, observation: PyTree, info: Any) -> None:
         """Refuses wrappers that have changed the observation, but not the final ones beside it."""
@@ -354,6 +353,11 @@ def _add_whole_info(add: Callable[..., Any], infos: Any, info: Any, lane: int) -
             if dtype != held.dtype and {dtype.kind, held.dtype.kind} <= set("biuf"):
                 infos[key] = held.astype(np.promote_types(held.dtype, dtype))
     return add(infos, info, lane)
+
+
+def _add_copied_final(add: Callable[..., Any], infos: Any, info: Any, lane: int) -> Any:
+    """Gymnasium keeps the final observation uncopied, and the lane's reset may fill it again."""
+    return add(infos, snapshot(info) if "final_obs" in info else info, lane)
 
 
 def _one_lane(info: Any, lane: int) -> dict[str, Any]:

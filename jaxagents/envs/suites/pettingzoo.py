@@ -153,11 +153,11 @@ def turns_of(env: Any) -> Any:
 
 
 def _flagged(flags: Mapping[Any, Any], name: str) -> set[Any]:
-    return {
-        agent
+    checked = (
+        (agent, flag if isinstance(flag, bool | np.bool_) else as_flags(flag, f"{name}[{agent!r}]"))
         for agent, flag in flags.items()
-        if flag is not False and as_flags(flag, f"the environment's {name}[{agent!r}]")
-    }
+    )
+    return {agent for agent, flag in checked if flag}
 
 
 def _mask_in(holders: Mapping[Any, Any], agent: Any) -> Any:
@@ -167,6 +167,8 @@ def _mask_in(holders: Mapping[Any, Any], agent: Any) -> Any:
 
 def _as_mask(mask: Any) -> PyTree:
     """Arrays of booleans, in the tuples and dicts of a compound action's mask."""
+    if isinstance(mask, np.ndarray):
+        return mask.astype(bool)
     if isinstance(mask, Mapping):
         return {name: _as_mask(part) for name, part in mask.items()}
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
@@ -175,7 +177,7 @@ def _as_mask(mask: Any) -> PyTree:
 
 
 def _shapes(mask: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: list(leaf.shape), mask)
+    return list(mask.shape) if isinstance(mask, np.ndarray) else jax.tree.map(_shapes, mask)
 
 
 def _all_of(space: Any) -> PyTree:
