@@ -147,7 +147,7 @@ class HostEnv(Protocol):
     def declares_reward_axes(self) -> bool:
         """Whether some layer says that a reward is more than one number."""
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
+    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
         """Corrects the last step's `row` and the next, which assume filler after every end."""
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]: ...
@@ -228,7 +228,7 @@ class EnvList:
     def declares_reward_axes(self) -> bool:
         return any(env.declares_reward_axes for env in self._envs)
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
+    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
         """It has none."""
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]:

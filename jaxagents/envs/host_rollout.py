@@ -61,7 +61,7 @@ class Rollout:
         valid, ended = self._valid[t], self._terminated[t] | self._truncated[t]
         if env.has_filler:
             self._is_first[t + 1], self._valid[t + 1] = ~valid, ~(ended & valid)
-            env.revise_filler(self._is_first, self._valid, t)
+            env.revise_filler(self._is_first, self._valid, ended, t)
         else:
             self._is_first[t + 1] = ended
         info = self._kept(infos, valid) if self._info_fn else None

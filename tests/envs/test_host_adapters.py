@@ -67,6 +67,19 @@ def test_ale_gives_the_real_steps_of_its_own_loop(mode, options):
     assert (steps.extras[1] != steps.valid).sum() <= 2 * ("episodic_life" in options)
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_an_end_that_a_wrapper_adds_to_ale_costs_no_step(mode):
+    class Cut(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            seen, reward, terminated, truncated, info = self.env.step(actions)
+            return seen, reward, terminated | (info["lives"] == 4), truncated, info
+
+    plain, cut = (run(wrap(breakout(autoreset_mode=mode)), 60, fire) for wrap in (lambda x: x, Cut))
+    assert cut.terminated.any() and cut.valid.all()
+    np.testing.assert_array_equal(cut.is_first[1:], cut.terminated[:-1])
+    np.testing.assert_array_equal(cut.next_observation, plain.next_observation)
+
+
 def test_ale_warns_where_the_last_lives_cannot_be_told():
     with pytest.warns(UserWarning, match="lives to spare.*NextStep"):
         run(breakout(autoreset_mode="SameStep", episodic_life=True), 40, fire, info_fn=len)

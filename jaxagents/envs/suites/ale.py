@@ -15,6 +15,7 @@ class Games:
     setting cannot be read, but a new game shows: it has another first frame.
 
     Attributes:
+        is_near_end: Whether some lane ended in the last step or the one before.
         restarted: The lanes whose game began anew in the last step.
         will_restart: In next-step mode, a forecast of those whose next step is filler.
     """
@@ -25,39 +26,45 @@ class Games:
 
     def reset(self, **options: Any) -> tuple[Any, Any]:
         observation, info = self._reset(**options)
-        self._first_frame, self._lives = _first_frame(info), info["lives"].copy()
-        self._doubtful = np.zeros(len(self._lives), bool)  # Terminated, with lives to spare.
+        self._before, self._none = dict(info), np.zeros(len(observation), bool)
+        self._doubtful = self._none  # The lanes that have terminated with lives to spare.
+        self._has_ended = False
         # Of the two wrong forecasts, this one costs nothing: a policy acts on what proves filler.
         self._plays_on = True
         return observation, info
 
     def step(self, actions: Any) -> Result:
-        observation, reward, terminated, truncated, info = self._step(actions)
-        first_frame, lives = _first_frame(info), info["lives"].copy()
-        self.restarted = first_frame != self._first_frame
+        results = _, _, terminated, truncated, info = self._step(actions)
+        before, self._before, had_ended = self._before, dict(info), self._has_ended
+        self._has_ended = bool(np.count_nonzero(terminated) or np.count_nonzero(truncated))
+        self.restarted = self.will_restart = self._none
+        self.is_near_end = self._has_ended or had_ended
+        if not self.is_near_end:
+            return results
+        self.restarted = _first_frame(info) != _first_frame(before)
         if not self._same_step:
             if self._doubtful.any():
                 self._plays_on = not self.restarted[self._doubtful].all()
-            self._doubtful = terminated & ~truncated & (lives > 0) & (lives < self._lives)
+            lost_life = (info["lives"] > 0) & (info["lives"] < before["lives"])
+            self._doubtful = terminated & ~truncated & lost_life
             self.will_restart = (terminated | truncated) & ~(self._doubtful & self._plays_on)
         elif self._keeps_info and self.restarted.any():
-            info["final_info"] = self._final_info(first_frame, terminated)
+            info["final_info"] = self._final_info(before, info, terminated)
             info["_final_info"] = self.restarted
-        self._first_frame, self._lives = first_frame, lives
-        return observation, reward, terminated, truncated, info
+        return results
 
-    def _final_info(self, last_frame: np.ndarray, terminated: np.ndarray) -> dict[str, Any]:
+    def _final_info(self, before: Any, after: Any, terminated: np.ndarray) -> dict[str, Any]:
         """What ALE would have said before it reset. A game that terminates has lost a life."""
-        if self._should_warn and (self.restarted & terminated & (self._lives > 1)).any():
+        if self._should_warn and (self.restarted & terminated & (before["lives"] > 1)).any():
             self._should_warn = False
             found = "a game that ended with lives to spare, which is taken to have lost one"
             fix = "In same-step mode ALE does not tell. Use autoreset_mode='NextStep'."
             warn(mistake("info['lives']", "the last step's", found, fix))
         return {
-            "env_id": np.arange(len(last_frame), dtype=last_frame.dtype),
-            "lives": np.maximum(self._lives - terminated, 0),
-            "frame_number": last_frame,
-            "episode_frame_number": last_frame - self._first_frame,
+            "env_id": after["env_id"],
+            "lives": np.maximum(before["lives"] - terminated, 0),
+            "frame_number": _first_frame(after),
+            "episode_frame_number": _first_frame(after) - _first_frame(before),
         }
 
 

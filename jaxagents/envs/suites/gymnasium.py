@@ -148,16 +148,15 @@ class Vector:
             successor, reward, terminated, truncated, info = results
             fresh, _ = self._env.reset(options=_ResetMask(ended.copy()))
             observation = where(ended, self.observations.leaves(fresh), successor)
-        elif beneath.games:
-            self._ended = np.logical_or(terminated, truncated)
         return observation, successor, reward, terminated, truncated, partial(self._info, info)
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, row: int) -> None:
-        if games := self._beneath.games:
+    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
+        games = self._beneath.games
+        if games and (games.is_near_end or np.count_nonzero(~valid[row : row + 2])):
             real = ~games.restarted  # Only now is it sure whether this row was filler.
             is_first[row], valid[row] = real & (is_first[row] | ~valid[row]), real
             valid[row + 1] = ~games.will_restart
-            is_first[row + 1] = (self._ended | ~real) & valid[row + 1]
+            is_first[row + 1] = (ended | ~real) & valid[row + 1]
 
     @cached_property
     def _beneath(self) -> "_Beneath":
