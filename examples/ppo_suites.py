@@ -5,7 +5,9 @@ craftax/Craftax-Classic-Symbolic-v1, gymnax/Acrobot-v1 or gymnasium/Hopper-v5.
 """
 
 import argparse
+from functools import partial
 from importlib import import_module
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from flax import linen as nn
 from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 from matplotlib.figure import Figure
+from PIL import Image
 from tqdm import trange
 
 import jaxagents as ja
@@ -21,8 +24,9 @@ import jaxagents as ja
 LANES, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN = 64, 64, 4, 8, 128
 DISCOUNT, LAMBDA, CLIP, ENTROPY = 0.99, 0.9, 0.2, 0.01
 LONGEST = 10_000  # Steps that an evaluation episode may take.
+LONGEST_FILM = 500
 
-# The only place that knows one suite from another.
+# Training knows one suite from another only here.
 SUITES = {
     "brax": lambda name: import_module("brax.envs").create(name, backend="spring"),
     "craftax": lambda name: import_module("craftax.craftax_env").make_craftax_env_from_name(
@@ -31,10 +35,44 @@ SUITES = {
     "gymnasium": lambda name: import_module("gymnasium").make_vec(name, LANES),
     "gymnax": lambda name: import_module("gymnax").make(name)[0],
     "jumanji": lambda name: import_module("jumanji").make(name),
+    # Its default back end, Warp, is made for GPUs.
     "playground": lambda name: import_module("mujoco_playground").registry.load(
         name, config_overrides={"impl": "jax"}
     ),
 }
+
+
+def film_craftax(name, play, path):
+    game = "craftax_classic" if "Classic" in name else "craftax"
+    draw = import_module(f"craftax.{game}.renderer").make_craftax_pixel_renderer(16)
+    write_gif(play(SUITES["craftax"](name), lambda state: draw(state).astype(jnp.uint8)), path)
+
+
+def film_gymnasium(name, play, path):
+    env = import_module("gymnasium").make(name, render_mode="rgb_array")
+    write_gif(play(env, lambda env: env.render()), path)
+
+
+def film_jumanji(name, play, path):
+    env = SUITES["jumanji"](name)
+    env.animate(play(env, lambda state: state), save_path=str(path))
+
+
+def write_gif(frames, path):
+    first, *rest = map(Image.fromarray, frames)
+    first.save(path, save_all=True, append_images=rest, duration=50, loop=0)
+
+
+# The suites that can draw without a screen.
+FILMS = {"craftax": film_craftax, "gymnasium": film_gymnasium, "jumanji": film_jumanji}
+
+
+def episode(key, policy, agent, env, view):
+    """The view of each state of one episode, the final one included."""
+    collector = ja.envs.make_collector(env, 1)
+    film = jax.device_get(collector.record(key, policy, agent, view, max_steps=LONGEST_FILM))
+    later = [(film.next_observation, t) for t in range(film.valid.sum())]
+    return [jax.tree.map(itemgetter((t, 0)), x) for x, t in [(film.observation, 0), *later]]
 
 
 def features(observation):
@@ -156,10 +194,12 @@ class PPO:
         return learner, moments.update(seen, steps.valid), scaler
 
 
-def main(env, seed=0, updates=200, plot="ppo_suites.png"):
+def main(env, seed=0, updates=200, plot="ppo_suites.png", video=None):
     suite, _, name = env.partition("/")
     if suite not in SUITES:
         raise ValueError(f"Name the environment as suite/name, with a suite of {list(SUITES)}.")
+    if video and suite not in FILMS:
+        raise ValueError(f"--video needs a suite that can draw without a screen: {list(FILMS)}.")
     collector = ja.envs.make_collector(SUITES[suite](name), LANES)
     ppo = PPO(collector.action_spec, updates)
     update, track = jax.jit(ppo.update), jax.jit(ja.EpisodeTracker.update)
@@ -189,6 +229,9 @@ def main(env, seed=0, updates=200, plot="ppo_suites.png"):
     axes.legend()
     axes.figure.savefig(plot)
     print(f"The learning curve is in {plot}")
+    if video:
+        FILMS[suite](name, partial(episode, judge_key, ppo.policy, agent), video)
+        print(f"An episode is in {video}")
     return random, trained
 
 
@@ -198,4 +241,11 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=200, help=f"of {LANES * ROLLOUT} steps each")
     parser.add_argument("--plot", default="ppo_suites.png")
+    parser.add_argument(
+        "--video",
+        nargs="?",
+        const="ppo_suites.gif",
+        metavar="FILE",
+        help="write an episode as a GIF",
+    )
     main(**vars(parser.parse_args()))

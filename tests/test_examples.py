@@ -67,6 +67,17 @@ def test_ppo_on_a_suite_with_continuous_actions(tmp_path):
 
 
 @pytest.mark.suites
+def test_ppo_writes_a_video(tmp_path):
+    from PIL import Image
+
+    example("ppo_suites").main(
+        "gymnasium/CartPole-v1", 0, 1, tmp_path / "a.png", tmp_path / "a.gif"
+    )
+    with Image.open(tmp_path / "a.gif") as film:
+        assert film.n_frames > 5
+
+
+@pytest.mark.suites
 def test_self_play():
     from examples import self_play
 

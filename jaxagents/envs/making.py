@@ -94,7 +94,7 @@ def make_collector(
 
 
 def _suite_of(env: Any) -> Any:
-    if is_a(env, "gymnax", "Environment", "GymnaxWrapper"):
+    if is_a(env, "gymnax", "Environment", "GymnaxWrapper", "GymnaxToBraxWrapper"):
         return gymnax
     if is_a(env, "brax", "Env") or is_a(env, "mujoco_playground", "MjxEnv"):
         return playground if is_a(env.unwrapped, "mujoco_playground", "MjxEnv") else brax

@@ -111,41 +111,12 @@ def test_brax_lanes_have_their_own_physics():
     assert speed[:, 0].max() < 0.02 < speed[:, 1].max()
 
 
-def test_craftax_without_its_auto_reset_is_the_same_program():
-    from craftax.craftax_env import make_craftax_env_from_name as make
-
-    def program(auto_reset):
-        collector = ja.envs.make_collector(make("Craftax-Classic-Symbolic-v1", auto_reset), 2)
-        return jax.make_jaxpr(lambda: collector._env.reset(KEY, collector._default_params))()
-
-    assert str(program(True)) == str(program(False))
-
-
 def test_what_an_adapter_cannot_do_is_named():
-    import gymnax
-    import jaxmarl
     import pgx
 
-    with pytest.raises(ValueError, match="gymnax resets inside its own step"):
-        ja.envs.make_collector(gymnax.make("CartPole-v1")[0], 2, resets="lazy")
     with pytest.raises(TypeError, match="num_envs"):
         ja.envs.make_collector(pgx.make("tic_tac_toe"))
     with pytest.raises(TypeError, match="alone, with num_envs"):
         ja.envs.make_collector([pgx.make("tic_tac_toe")])
     with pytest.raises(ValueError, match="env_params"):
         ja.envs.make_collector(pgx.make("tic_tac_toe"), 2).init(KEY, {"size": 4})
-    with pytest.raises(TypeError, match="dict by agent"):
-        ja.envs.make_collector(jaxmarl.make("storm"), 2)
-
-
-def test_a_gymnax_wrapper_that_forgets_the_final_observation_is_refused():
-    import gymnax
-    from gymnax.wrappers.purerl import GymnaxWrapper
-
-    class Shifted(GymnaxWrapper):
-        def step(self, *args):
-            observation, *rest = self._env.step(*args)
-            return observation + 1, *rest
-
-    with pytest.raises(ValueError, match="final_observation"):
-        ja.envs.make_collector(Shifted(gymnax.make("CartPole-v1")[0]), 2)

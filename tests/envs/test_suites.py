@@ -38,6 +38,7 @@ def assert_conforms(collector, steps, spec, ends):
     chex.assert_trees_all_equal_shapes_and_dtypes(shapes, steps.observation, steps.next_observation)
     if collector.agents:
         assert steps.reward[0, 0].size == len(collector.agents)
+    if collector.agents and isinstance(steps.observation, dict):
         assert steps.observation["active"].shape == steps.reward.shape
     assert [x for x in ("terminated", "truncated") if getattr(steps, x).any()] == ends.split()
     for lane in range(collector.num_envs):

@@ -37,6 +37,9 @@ class GymnaxCollector(EnvCollector):
 
 
 def adapt(env: Any) -> Env:
+    if is_a(env, "gymnax", "GymnaxToDmEnvWrapper", "GymnaxToBraxWrapper"):
+        fix = "It hides the final observation. Pass the environment inside it."
+        raise TypeError(mistake("env", "gymnax's own interface", type(env).__name__, fix))
     if not hasattr(env, "default_params"):
         fix = "Unpack it: env, params = gymnax.make(name)."
         raise TypeError(mistake("env", "a gymnax environment", type(env).__name__, fix))
