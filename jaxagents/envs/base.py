@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -33,7 +33,14 @@ class CollectorState:
 
     replace = dataclasses.replace
 
-    _child_names = ("env_state", "env_params", "timestep", "key", "_count", "_elapsed")
+    _child_names: ClassVar[tuple[str, ...]] = (
+        "env_state",
+        "env_params",
+        "timestep",
+        "key",
+        "_count",
+        "_elapsed",
+    )
 
     # Orbax refuses arrays of size 0, which physics engines have, so those are no leaves here.
     def _flatten(self) -> tuple[list[Any], None]:

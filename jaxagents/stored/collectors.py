@@ -36,7 +36,8 @@ def _suites_env(reset: Any) -> Any:
     package, _, suite = getattr(getattr(reset, "func", None), "__module__", "").rpartition(".")
     if package != "jaxagents.envs.suites":
         return None
-    return _wrapped(*reset.args[0].args[:2], "env") if suite == "brax" else reset.args[0]
+    env = reset.args[0]
+    return _wrapped(env.args[0], env.args[1], "env") if suite == "brax" else env
 
 
 def _wrapped(core: Any, wrappers: list[Any], inner: str) -> Any:

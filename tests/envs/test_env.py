@@ -24,7 +24,7 @@ def reset(key, params):
 def step(key, state, length, params):
     """Counts up, for as many steps as the action says."""
     x = state["x"] + 1
-    return state | {"x": x}, x, x * 1.0, x % 10 >= length, False, x
+    return state | {"x": x}, x, x, x % 10 >= length, False, x
 
 
 def restart(key, state, params):

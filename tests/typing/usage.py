@@ -95,7 +95,7 @@ def takes_ends(steps: ja.Steps, x: jax.Array) -> None:
 def catches(steps: ja.Steps, spec: ja.specs.Spec) -> None:
     env = ja.envs.Env(reset, step, spec).replace(step=step)
     made = assert_type(ja.envs.make_collector(env, 2), ja.envs.BaseCollector)
-    assert_type(made.init(key), ja.envs.CollectorState)
+    assert_type(made.init(jax.random.key(0)), ja.envs.CollectorState)
     ja.envs.Collector(step, step, 2, action_spec=spec)  # type: ignore[arg-type]
     ja.envs.Collector(reset, reset, 2, action_spec=spec)  # type: ignore[arg-type]
     steps.replace(rewards=steps.reward)  # type: ignore[call-arg]

@@ -38,7 +38,7 @@ def _is_jitted_method(env: Any, name: str) -> bool:
     """As after `env.step = jax.jit(env.step)`."""
     if name not in ("reset", "step"):
         return False
-    method = getattr(vars(env)[name], "__wrapped__", None)
+    method: Any = getattr(vars(env)[name], "__wrapped__", None)
     is_bound = inspect.ismethod(method) and method.__self__ is env
     return is_bound and method.__func__ is getattr(type(env), name, None)
 
@@ -198,13 +198,13 @@ def depends(function: Callable[[Any], PyTree], example: jax.Array) -> PyTree:
     return found[0]
 
 
-def refuse_hidden_ends(env: Env, wrappers: list[Any]) -> None:
+def refuse_hidden_ends(env: Env, wrappers: list[Any], part: Any = lambda seen: seen) -> None:
     """Refuses wrappers that show another observation at an end, as an auto-reset does."""
 
     def observation(ends: jax.Array) -> PyTree:
         key, step = jax.random.key(0), env.step.step  # type: ignore[attr-defined]
         action = specs.zero_spec_nest(env.action_spec)
-        return step(key, env.reset(key, env.params)[0], action, env.params, ends, None)[1]
+        return part(step(key, env.reset(key, env.params)[0], action, env.params, ends, None)[1])
 
     if wrappers and any(jax.tree.leaves(depends(observation, jnp.asarray(False)))):
         found = f"{names_of(wrappers)}, of which one changes it when an episode ends"

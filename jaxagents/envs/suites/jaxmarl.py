@@ -50,7 +50,8 @@ def adapt(env: Any) -> Env:
         | {"observation": game.observations.spec},
         agents=game.agents,
     )
-    common.refuse_hidden_ends(made, [x for x in wrappers if overrides(x, "step", "jaxmarl")])
+    theirs = [x for x in wrappers if overrides(x, "step", "jaxmarl")]
+    common.refuse_hidden_ends(made, theirs, lambda seen: seen | {"active": None})
     return made
 
 
