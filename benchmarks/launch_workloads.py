@@ -19,6 +19,7 @@ from jaxagents import specs
 ROWS, LANES, KEY = 256, 1024, jax.random.key(0)
 SPEC = specs.BoundedTensorSpec((16,), np.float32, -1, 1)
 ACTIONS = specs.BoundedTensorSpec((), np.int32, 0, 15)
+STACK = ja.FrameStack(4)
 
 
 class Call(NamedTuple):
@@ -110,6 +111,15 @@ def plain_unroll(cell: Any, carry: Any, inputs: Any, is_first: Any, initial_carr
         return cell(jnp.where(row[1][:, None], initial_carry, carry), row[0])
 
     return jax.lax.scan(step, carry, (inputs, is_first))
+
+
+def first_timestep(steps: ja.Steps) -> ja.envs.TimeStep:
+    seen = steps.observation[0], steps.is_first[0], steps.valid[0]
+    return ja.envs.TimeStep(*seen, steps.action[0], steps.reward[0], None)
+
+
+def frames(steps: ja.Steps) -> jax.Array:
+    return STACK.init(first_timestep(steps))
 
 
 def iterator(steps: ja.Steps) -> Any:
@@ -296,6 +306,9 @@ WORKLOADS = [
         sequential=True,
     ),
     W("attention_mask", on_steps(lambda s: ja.attention_mask(s.is_first, valid=s.valid)), 4),
+    W("FrameStack.init", on_steps(frames), 1),
+    W("FrameStack.push", on_steps(lambda s, x: STACK.push(x, first_timestep(s)), frames), 1),
+    W("FrameStack.apply", on_steps(lambda s, x: STACK.apply(x, s), frames), 10),
     W("flatten_batch", on_steps(lambda s: ja.unflatten_batch(*ja.flatten_batch(-s.reward, 2))), 1),
     W("minibatches", on_steps(lambda s, k: ja.minibatches(k, s.flatten().observation, 8), key), 8),
     W("dataset_iterator", on_steps(iterator), 10),

@@ -52,12 +52,11 @@ def main(game="breakout", seed=0, steps=20_000, capacity=100_000, directory=None
     # The environment gives single frames. The actor stacks them, and so does the replay.
     env = AtariVectorEnv(game, LANES, stack_num=1, reward_clipping=False, autoreset_mode="SameStep")
     collector = ja.envs.make_collector(env, info_fn=lambda info: info["lives"])
-    network = QNetwork(int(collector.action_spec.maximum) + 1)
+    network, stack = QNetwork(int(collector.action_spec.maximum) + 1), ja.FrameStack(STACK)
 
     def policy(actor, timestep, key):
         params, epsilon, frames = actor
-        frames = jax.vmap(jnp.where, (0, None, 0))(timestep.is_first, 0, frames)
-        frames = jnp.concatenate([frames[:, 1:], timestep.observation[:, None]], 1)
+        frames = stack.push(frames, timestep)
         greedy = nn.one_hot(network.apply(params, frames).argmax(-1), network.actions)
         chances = (1 - epsilon) * greedy + epsilon / network.actions
         action = jax.random.categorical(key, jnp.log(chances))
@@ -78,9 +77,10 @@ def main(game="breakout", seed=0, steps=20_000, capacity=100_000, directory=None
         return optax.apply_updates(params, changes), optimizer_state, priorities
 
     params_key, env_key, key = jax.random.split(jax.random.key(seed), 3)
-    frames = ja.specs.zero_spec_nest(collector.observation_spec, (LANES, STACK))
+    state = collector.init(env_key)
+    frames = stack.init(state.timestep)
     params = target_params = network.init(params_key, frames)
-    state, optimizer_state = collector.init(env_key), optimizer.init(params)
+    optimizer_state = optimizer.init(params)
     tracker, track, scores = ja.EpisodeTracker.init(LANES), jax.jit(ja.EpisodeTracker.update), []
 
     buffer = ja.ReplayBuffer(capacity, LANES, priority_exponent=0.6, share_observations=True)

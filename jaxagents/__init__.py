@@ -29,6 +29,7 @@ from jaxagents.history import (
 )
 from jaxagents.networks import (
     BatchSquash,
+    FrameStack,
     attention_mask,
     flatten_batch,
     unflatten_batch,
@@ -52,6 +53,7 @@ __all__ = [
     "BatchSquash",
     "EpisodeTracker",
     "FeatureUnavailableError",
+    "FrameStack",
     "HostReplay",
     "Lanes",
     "PackedHistoryFeatures",

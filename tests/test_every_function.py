@@ -102,6 +102,13 @@ def networks(steps):
     )
 
 
+def stacking(steps):
+    stack, seen = ja.FrameStack(3, pad="edge"), steps.observation
+    now = ja.envs.TimeStep(seen[0], steps.terminated[0], steps.valid[0], None, None, None)
+    frames = like(steps, stack.push(like(steps, stack.init(now)), now))
+    return frames, stack.apply(frames, like(steps, steps.replace(next_observation=seen)))
+
+
 def squashing(steps):
     flat, shape = ja.flatten_batch(steps, 2)
     squash = ja.BatchSquash(2)
@@ -146,7 +153,7 @@ def priorities(steps):
 
 
 USES = [targets, members, packing, lanes, windows, replay, priorities, statistics, networks]
-USES += [shared_replay, squashing, batches, collection, spec_values]
+USES += [shared_replay, stacking, squashing, batches, collection, spec_values]
 
 
 # For these, sharded lanes need `shard_map` or auto axes.

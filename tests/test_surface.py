@@ -24,7 +24,7 @@ MODULES += [
 RESULTS = [ja.history.Episodes, Deterministic]
 # Names that users only annotate with, so their arguments and members are not promised.
 ANNOTATIONS = {"DatasetIterator", "Episodes", "Policy", "ReplayState", "Spec"}
-SETTINGS = [ja.BatchSquash, ja.ReplayBuffer]  # The data classes that users build.
+SETTINGS = [ja.BatchSquash, ja.FrameStack, ja.ReplayBuffer]  # The data classes that users build.
 LAYERS = [
     {"_core"},
     {"specs", "targets", "compiling"},

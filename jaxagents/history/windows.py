@@ -1,7 +1,7 @@
 """Windows of consecutive steps that never leave their run."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
 from jaxagents.targets import discounted_returns
+
+Pad = Literal["zeros", "edge"]
 
 
 def sample_windows(
@@ -38,6 +40,11 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
         static_int(length, "length", 1),
         static_int(before, "before"),
     )
+
+
+def check_pad(pad: Pad) -> None:
+    if pad not in get_args(Pad):
+        raise ValueError(mistake("pad", f"one of {get_args(Pad)}", repr(pad)))
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

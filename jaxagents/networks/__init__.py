@@ -1,11 +1,13 @@
 """Fitting batches of steps to networks."""
 
 from jaxagents.networks.attention import attention_mask
+from jaxagents.networks.frames import FrameStack
 from jaxagents.networks.recurrent import unroll, unroll_packed, unroll_successors
 from jaxagents.networks.utils import BatchSquash, flatten_batch, unflatten_batch
 
 __all__ = [
     "BatchSquash",
+    "FrameStack",
     "attention_mask",
     "flatten_batch",
     "unflatten_batch",

@@ -18,12 +18,13 @@ from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields
 from jaxagents.history.steps import checked_steps
+from jaxagents.history.windows import Pad
 from jaxagents.replay import edits, intake, shared, storage
 from jaxagents.replay.goals import ReadGoals
 from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
 from jaxagents.replay.ring import ReplayState
 from jaxagents.replay.shared import SharedState
-from jaxagents.replay.transitions import Pad, ReadTransitions, Transitions
+from jaxagents.replay.transitions import ReadTransitions, Transitions
 from jaxagents.replay.windows import ReadAll, ReadWindows, ReplaySample
 
 _COSTLY_COPY = 2**26  # In bytes.

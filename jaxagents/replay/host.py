@@ -23,6 +23,7 @@ from jaxagents._core.errors import mistake, require_concrete, static_int
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields
+from jaxagents.history.windows import Pad
 from jaxagents.replay import edits, intake, shared, storage
 from jaxagents.replay.buffer import Read, ReplayBuffer, run_read
 from jaxagents.replay.goals import ReadGoals
@@ -30,7 +31,7 @@ from jaxagents.replay.host_memory import allocate, uninterrupted
 from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
 from jaxagents.replay.ring import ReplayState
 from jaxagents.replay.shared import SharedState
-from jaxagents.replay.transitions import Pad, ReadTransitions, Transitions
+from jaxagents.replay.transitions import ReadTransitions, Transitions
 from jaxagents.replay.windows import ReadAll, ReadWindows, ReplaySample
 
 _TRACEABLE = "Call it outside jit and pass the batch in, or use the ReplayBuffer itself."

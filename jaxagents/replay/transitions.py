@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,12 @@ from jaxagents._core.masking import spread
 from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import Fields
-from jaxagents.history.windows import as_discount, same_run
+from jaxagents.history.windows import Pad, as_discount, check_pad, same_run
 from jaxagents.replay import index
 from jaxagents.replay.index import Indices
 from jaxagents.replay.ring import ReplayState, unpacked
 from jaxagents.replay.storage import Slots
 from jaxagents.replay.windows import importance_weights
-
-Pad = Literal["zeros", "edge"]
 
 
 class Transitions(NamedTuple):
@@ -65,8 +63,7 @@ class ReadTransitions:
     def checked(
         cls, key: Any, count: int, discount: ArrayLike, n: int, stack: int | None, pad: Pad
     ) -> ReadTransitions:
-        if pad not in get_args(Pad):
-            raise ValueError(mistake("pad", f"one of {get_args(Pad)}", repr(pad)))
+        check_pad(pad)
         sizes = static_int(count, "batch_size"), static_int(n, "n", 1)
         stack = None if stack is None else static_int(stack, "stack", 1)
         return cls(as_key(key, "key"), as_discount(discount), *sizes, stack, pad)

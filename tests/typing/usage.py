@@ -74,6 +74,14 @@ def keeps_batches(key: jax.Array, steps: ja.Steps, x: np.ndarray, flag: bool) ->
     )
 
 
+def stacks(state: ja.envs.CollectorState, steps: ja.Steps) -> None:
+    stack = ja.FrameStack(4, pad="edge")
+    frames = stack.push(stack.init(state.timestep), state.timestep)
+    assert_type(stack.apply(frames, steps), ja.Steps)
+    stack.init(state)  # type: ignore[arg-type]
+    ja.FrameStack(4, pad="reset")  # type: ignore[arg-type]
+
+
 def accepts(steps: ja.Steps) -> None:
     ja.Steps([0, 1], None, [[1.0], [2]], np.zeros((2, 1), bool))
     ja.discounted_returns([1, 1], discount=0.5, terminated=jnp.zeros(2), truncated=None)

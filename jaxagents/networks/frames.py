@@ -1,0 +1,173 @@
+"""Stacks of the latest observations: for a policy to act on, and again for its learner."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
+from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.flags import as_flags, refuse_not_flags
+from jaxagents._core.masking import mask, where
+from jaxagents._core.meshes import on_any_mesh
+from jaxagents._core.types import PyTree
+from jaxagents.history.steps import Steps, checked_steps
+from jaxagents.history.windows import Pad, check_pad
+
+
+class Seen(Protocol):
+    """The part of a collector's `TimeStep` that a stack reads."""
+
+    @property
+    def observation(self) -> PyTree: ...
+    @property
+    def is_first(self) -> Any: ...
+    @property
+    def valid(self) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameStack:
+    """Stacks each lane's last `size` observations, as a replay's `stack=` does.
+
+    Its state, the *frames*, is the observation with `[B, size, ...]` leaves, oldest first. A stack
+    starts afresh where `is_first`, and nowhere else, so it goes on over a lost life.
+
+    Args:
+        size: How many observations a stack holds.
+        pad: What comes before an episode's first: `"zeros"`, or with `"edge"` that one again.
+
+    >>> from jaxagents.envs import Collector
+    >>> from jaxagents.specs import TensorSpec
+    >>> def count(key, x, action, params):
+    ...     return x + 1, x + 1, 0.0, x == 2, False, {}
+    >>> collector = Collector(lambda *_: (1, 1), count, 1, action_spec=TensorSpec(()))
+    >>> stack, state = FrameStack(2), collector.init(jax.random.key(0))
+    >>> def policy(frames, timestep, key):
+    ...     return stack.push(frames, timestep), jnp.zeros(1), None
+    >>> frames = stack.init(state.timestep)
+    >>> stacked = stack.apply(frames, collector.collect(state, policy, frames, 3)[2])
+    >>> stacked.observation[:, 0].tolist(), stacked.next_observation[:, 0].tolist()
+    ([[0, 1], [1, 2], [0, 1]], [[1, 2], [2, 3], [1, 2]])
+    """
+
+    size: int
+    pad: Pad = dataclasses.field(default="zeros", kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", static_int(self.size, "size", 1))
+        check_pad(self.pad)
+
+    def init(self, timestep: Seen) -> PyTree:
+        """The frames before `timestep` is pushed: padding alone."""
+        observation, _, valid = _read(timestep)
+        return self._padding(observation, valid)
+
+    def push(self, frames: PyTree, timestep: Seen) -> PyTree:
+        """The frames that end in this observation. An invalid lane adds none."""
+        observation, is_first, valid = _read(timestep)
+        frames = self._checked(frames, observation, "timestep.observation", valid.shape, valid.ndim)
+        frames = where(is_first, self._padding(observation, valid), frames)
+        return where(valid, _shifted(frames, observation, valid.ndim), frames)
+
+    def apply(self, frames: PyTree, steps: Steps) -> Steps:
+        """`steps` with both observations stacked, `[T, B, size, ...]`, and zero where invalid.
+
+        Args:
+            frames: Those that the policy held before the first row, not those that it ended with.
+            steps: `[T, B]` steps, or `[T]` for frames that have no axis of lanes.
+        """
+        steps = checked_steps(steps)
+        rank, successor = len(steps.shape), steps.next_observation
+        frames = self._checked(
+            frames, steps.observation, "steps.observation", steps.shape[1:], rank
+        )
+        if successor is not None:
+            check_like(successor, "next_observation", steps.observation, "observation")
+        stacks, next_stacks = _stacks(self, frames, steps)
+        return steps.replace(observation=stacks, next_observation=next_stacks)
+
+    def _padding(self, observation: PyTree, valid: jax.Array) -> PyTree:
+        def repeated(x: Any) -> jax.Array:
+            # The dtype is named so that the frames are never weakly typed.
+            frame = jnp.expand_dims(jnp.asarray(x, x.dtype), valid.ndim)
+            return jnp.repeat(frame, self.size, valid.ndim)
+
+        return jax.tree.map(repeated, mask(valid & (self.pad == "edge"), observation))
+
+    def _checked(
+        self, frames: PyTree, observation: PyTree, name: str, lanes: tuple[int, ...], rank: int
+    ) -> PyTree:
+        """`frames` as arrays. `rank` is how many axes of `observation` come before a frame's."""
+        frames = as_arrays(frames, "frames")
+        if not same_structure(frames, observation):
+            check_like(frames, "frames", observation, name)
+        pairs = zip(named_leaves(frames, "frames"), jax.tree.leaves(observation), strict=True)
+        for (path, leaf), seen in pairs:
+            shape = (*lanes, self.size, *seen.shape[rank:])
+            if (leaf.dtype, leaf.shape) != (seen.dtype, shape):
+                expected = f"{seen.dtype}{list(shape)}, a stack of {self.size} of {name}"
+                fix = "Make the frames with this stack's init, and give it unstacked observations."
+                raise ValueError(mistake(path, expected, f"{leaf.dtype}{list(leaf.shape)}", fix))
+        return frames
+
+
+def _read(timestep: Seen) -> tuple[PyTree, jax.Array, jax.Array]:
+    """A timestep's checked `observation`, `is_first` and `valid`."""
+    if not all(hasattr(timestep, name) for name in ("observation", "is_first", "valid")):
+        fix = "Pass state.timestep, or the timestep that the policy is given."
+        raise TypeError(mistake("timestep", "a TimeStep", type(timestep).__name__, fix))
+
+    def flags(name: str) -> jax.Array:
+        refuse_not_flags(getattr(timestep, name), f"timestep.{name}")  # Pixels have no NaN to give.
+        return jnp.asarray(as_flags(getattr(timestep, name), f"timestep.{name}"))
+
+    is_first, valid = flags("is_first"), flags("valid")
+    observation = as_arrays(timestep.observation, "timestep.observation")
+    check_shape(valid, "timestep.valid", is_first.shape, "is_first")
+    check_leading(observation, "timestep.observation", is_first.shape, "is_first")
+    return observation, is_first, valid
+
+
+def _shifted(frames: PyTree, newest: PyTree, axis: int) -> PyTree:
+    """Drops the oldest frame along `axis`, and appends the `newest`."""
+
+    def shift(stack: Any, frame: Any) -> jax.Array:
+        kept = jax.lax.slice_in_dim(stack, 1, None, axis=axis)
+        return jnp.concatenate([kept, jnp.expand_dims(frame, axis)], axis)
+
+    return jax.tree.map(shift, frames, newest)
+
+
+@partial(jax.jit, static_argnums=0)
+@on_any_mesh
+def _stacks(stack: FrameStack, frames: PyTree, steps: Steps) -> tuple[PyTree, PyTree]:
+    """What a scan of `push` gives, by one gather, and the same with each row's successor."""
+    rank, lane = len(steps.shape), partial(_one_lane, stack)
+    lanes = lane if rank == 1 else jax.vmap(lane, (0, 1, 1, 1), 1)
+    stacks = lanes(frames, steps.observation, steps.is_first, steps.valid)
+    if steps.next_observation is None:
+        return stacks, None
+    return stacks, mask(steps.valid, _shifted(stacks, steps.next_observation, rank))
+
+
+def _one_lane(
+    stack: FrameStack, frames: PyTree, observation: PyTree, is_first: jax.Array, valid: jax.Array
+) -> PyTree:
+    """Numbers the frames in the order that they were pushed, from the oldest of `frames`.
+
+    The stack that ends in number `n` holds `n - size + 1` to `n`, but none before its episode's
+    first. An invalid row has no number unless it starts an episode, and then its frame is zeros.
+    """
+    size, pushed = stack.size, valid | is_first
+    rows = jnp.arange(size + len(valid), dtype=jnp.int32)
+    newest = size - 1 + jnp.cumsum(pushed, dtype=jnp.int32)
+    row_of = rows.at[jnp.where(pushed, newest, len(rows))].set(rows[size:], mode="drop")
+    first = jax.lax.cummax(jnp.where(is_first, newest, 0))[:, None]
+    numbers = newest[:, None] - rows[None, size - 1 :: -1]
+    source = row_of[jnp.maximum(numbers, first)]
+    stacks = jax.tree.map(lambda *x: jnp.concatenate(x)[source], frames, mask(valid, observation))
+    return mask(valid[:, None] & ((numbers >= first) | (stack.pad == "edge")), stacks)
