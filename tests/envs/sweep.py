@@ -217,16 +217,21 @@ def is_refusal(error):
     )
 
 
-def attempt(registry, name, use, traced):
+def trace(use, env):
+    jax.eval_shape(partial(use, env), jax.random.key(0))
+
+
+def run(use, env):
+    use(env, jax.random.key(0))
+
+
+def attempt(registry, name, use):
     """Makes one environment and uses it. Gives a verdict and its reason."""
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     try:
         env = registry()[name]()
-        if traced:
-            jax.eval_shape(partial(use, env), jax.random.key(0))
-        else:
-            use(env)
-            env.close()
+        use(env)
+        getattr(env, "close", lambda: None)()
         return "taken", ""
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
@@ -243,6 +248,7 @@ def listed(registry):
 def isolate(folder):
     """Suites chatter, and some leave files where they run."""
     os.chdir(folder)
+    jax.config.update("jax_disable_most_optimizations", True)  # Each program runs a few times.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
@@ -278,11 +284,17 @@ def sweep(worker, registry, play, traced, sample=None):
     names = sorted(filter(offline.get, offline))
     if sample is not None:
         names = random.Random(0).sample(names, min(sample, len(names)))
+    ours = partial(trace, collect) if traced else collect
+    # A trace is quick, but one that fails does not show that the suite cannot run it.
+    theirs = [partial(trace, play), partial(run, play)] if traced else [play]
     for name in names:
-        verdict, reason = worker.attempt(registry, name, collect, traced)
+        verdict, reason = worker.attempt(registry, name, ours)
         if verdict != "taken":
-            own_verdict, own_reason = worker.attempt(registry, name, play, traced)
-            if own_verdict != "taken":
+            for use in theirs:
+                own_verdict, own_reason = worker.attempt(registry, name, use)
+                if own_verdict == "taken":
+                    break
+            else:
                 verdict, reason = "unavailable", own_reason
         yield name, verdict, reason
 
