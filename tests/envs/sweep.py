@@ -113,7 +113,8 @@ def dm_control_registry():
 
 
 def pettingzoo_registry():
-    import pettingzoo  # It registers mpe2 too.
+    import mpe2  # noqa: F401  It registers its games.
+    import pettingzoo
 
     kinds = dict.fromkeys(pettingzoo.aec_registry, "aec")
     kinds |= dict.fromkeys(pettingzoo.parallel_registry, "parallel")
