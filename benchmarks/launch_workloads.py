@@ -122,6 +122,11 @@ def frames(steps: ja.Steps) -> jax.Array:
     return STACK.init(first_timestep(steps))
 
 
+def stacks(steps: ja.Steps, frames: jax.Array) -> Any:
+    """Without the other fields, each of which `jit` would copy on its way out."""
+    return attrgetter("observation", "next_observation")(STACK.apply(frames, steps))
+
+
 def iterator(steps: ja.Steps) -> Any:
     rows, _ = ja.flatten_batch(steps.observation, 2)
     return ja.dataset_iterator(ja.ArrayDataset(rows, 256, shuffle_key=KEY, repeat=True))
@@ -308,7 +313,7 @@ WORKLOADS = [
     W("attention_mask", on_steps(lambda s: ja.attention_mask(s.is_first, valid=s.valid)), 4),
     W("FrameStack.init", on_steps(frames), 1),
     W("FrameStack.push", on_steps(lambda s, x: STACK.push(x, first_timestep(s)), frames), 1),
-    W("FrameStack.apply", on_steps(lambda s, x: STACK.apply(x, s), frames), 10),
+    W("FrameStack.apply", on_steps(stacks, frames), 12),
     W("flatten_batch", on_steps(lambda s: ja.unflatten_batch(*ja.flatten_batch(-s.reward, 2))), 1),
     W("minibatches", on_steps(lambda s, k: ja.minibatches(k, s.flatten().observation, 8), key), 8),
     W("dataset_iterator", on_steps(iterator), 10),
