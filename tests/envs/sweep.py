@@ -284,11 +284,15 @@ def sweep(worker, registry, play, traced, sample=None):
     yield from ((name, "left out", "") for name in sorted(offline) if not offline[name])
     names = sorted(filter(offline.get, offline))
     if sample is not None:
-        names = random.Random(0).sample(names, min(sample, len(names)))
+        # This seed's first of Craftax has no pixels, whose textures take a minute to make.
+        random.Random(1).shuffle(names)
     ours = partial(trace, collect) if traced else collect
     # A trace is quick, but one that fails does not show that the suite cannot run it.
     theirs = [partial(trace, play), partial(run, play)] if traced else [play]
+    tried = 0
     for name in names:
+        if tried == sample:
+            return
         verdict, reason = worker.attempt(registry, name, ours)
         if verdict != "taken":
             for use in theirs:
@@ -297,6 +301,7 @@ def sweep(worker, registry, play, traced, sample=None):
                     break
             else:
                 verdict, reason = "unavailable", own_reason
+        tried += verdict != "unavailable"  # Such a one tests nothing of ours.
         yield name, verdict, reason
 
 
@@ -326,7 +331,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("suites", nargs="*", help=f"by default all of: {', '.join(SUITES)}")
-    parser.add_argument("--sample", type=int, metavar="N", help="N of each suite, always the same")
+    parser.add_argument("--sample", type=int, metavar="N", help="N available ones of each suite")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
