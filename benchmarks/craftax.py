@@ -49,6 +49,12 @@ def ours(collector: ja.envs.Collector, state: Any) -> Callable[[], Any]:
     return lambda: collector.collect(state, policy, None, ROLLOUT)
 
 
+def restart(env: ja.envs.Env, key: jax.Array, ended: Any, params: Any) -> Any:
+    """A whole reset, which also reads the state that ended: achievements are earned only once."""
+    state, observation = env.reset(key, params)
+    return state.replace(achievements=ended.achievements), observation
+
+
 def main() -> None:
     env = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=False)
     collector = ja.envs.make_collector(env, LANES)
@@ -63,6 +69,11 @@ def main() -> None:
     contenders = {"jaxagents": ours(collector, state), "pooled resets": pooled}
     report("craftax", race(contenders | {"floor: no resets": floor}), first_call)
     print(f"    {rates[0]:.1%} of steps end an episode")
+
+    opened = ja.envs.adapt(env)
+    carrying = ja.envs.make_collector(opened.replace(restart=partial(restart, opened)), LANES)
+    first_call = seconds(ours(carrying, state))
+    report("craftax, restart", race(contenders | {"jaxagents": ours(carrying, state)}), first_call)
 
     seeds = jax.vmap(lambda key: state.replace(key=key))(jax.random.split(KEY, SEEDS))
     mapped = jax.jit(jax.vmap(lambda state: ours(collector, state)()))
