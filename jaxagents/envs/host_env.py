@@ -1,6 +1,7 @@
 """What the host loop needs of an environment, and a list of single ones in that form."""
 
 import abc
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -125,9 +126,11 @@ def end_flags(terminated: Any, truncated: Any, count: int) -> np.ndarray:
 def layers_of(env: Any) -> list[Any]:
     """A wrapped environment, from the outside in."""
     for name in ("env", "_env", "_environment", "aec_env"):
-        inner = getattr(env, "__dict__", {}).get(name)
-        if hasattr(inner, "step") and inner is not env:
-            return [env, *layers_of(inner)]
+        # Not `getattr`, which a wrapper may forward; nor `vars`, which slows its every step.
+        with contextlib.suppress(AttributeError):
+            inner = object.__getattribute__(env, name)
+            if hasattr(inner, "step") and inner is not env:
+                return [env, *layers_of(inner)]
     return [env]
 
 

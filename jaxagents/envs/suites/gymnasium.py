@@ -234,13 +234,15 @@ class _Beneath:
         self._changes_observations = self._changes_finals = False
 
     def __enter__(self) -> None:
-        self._own = {x: vars(self._base)[x] for x in self.overrides.keys() & vars(self._base)}
-        vars(self._base).update(self.overrides)
+        self._own = {x: vars(self._base)[x] for x in self.overrides if x in vars(self._base)}
+        for name, method in self.overrides.items():
+            setattr(self._base, name, method)
 
     def __exit__(self, *_: object) -> None:
         for name in self.overrides:
             delattr(self._base, name)
-        vars(self._base).update(self._own)
+        for name, method in self._own.items():
+            setattr(self._base, name, method)
 
     def compare(self, observation: PyTree, info: Any) -> None:
         """Refuses wrappers that have changed the observation, but not the final ones beside it."""
