@@ -47,6 +47,8 @@ def require_concrete(tree: PyTree, subject: str, fix: str) -> None:
 
 def static_int(value: Any, name: str, minimum: int = 0) -> int:
     """Returns a size or a count as a Python int."""
+    if type(value) is int and value >= minimum:
+        return value
     if is_traced(value):
         fix = "It decides a shape, so make it a static argument."
         raise TypeError(mistake(name, "a Python int", "a traced value", fix))
