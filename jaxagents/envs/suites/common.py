@@ -1,4 +1,4 @@
-"""What the adapters of JAX suites share: knowing a class, and opening a stack of wrappers."""
+"""Looking into an environment of a suite: its class, its overrides and its stack of wrappers."""
 
 import inspect
 import types
