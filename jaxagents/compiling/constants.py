@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
@@ -58,12 +58,14 @@ class _Node:
 class Constants:
     """What `function` names, as it is now. It may also be a container of functions.
 
+    `attributes` are those that a library reads from the objects that it finds there.
+
     Attributes:
         held_variables: The paths of the NNX variables that it is bound to.
     """
 
-    def __init__(self, function: Any, name: str) -> None:
-        walk = _Walk(function, name)
+    def __init__(self, function: Any, name: str, attributes: Iterable[str]) -> None:
+        walk = _Walk(function, name, attributes)
         self._probes, self.held_variables = walk.probes[1:], walk.held_variables
         self._generators = [(path, x, _position(x)) for path, x in walk.generators]
 
@@ -117,7 +119,7 @@ def innermost(function: Any) -> Any:
 
 
 class _Walk:
-    def __init__(self, function: Any, name: str) -> None:
+    def __init__(self, function: Any, name: str, attributes: Iterable[str]) -> None:
         root = _Node(0, function, name, bound=True)
         self.probes = [_Probe(0, id, _same_as(function), name)]
         self.held_variables: list[str] = []
@@ -127,7 +129,7 @@ class _Walk:
         self._done: set[Any] = set()
         # An object that is handed on whole may be asked for any attribute that any code names.
         self._objects: list[_Node] = []
-        self._names = {"__call__", "__getitem__", "__iter__", "__len__", "setup"}
+        self._names = {"__call__", "__getitem__", "__iter__", "__len__", "setup", *attributes}
 
         self._use(root)
         size = 0

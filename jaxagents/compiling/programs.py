@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -26,9 +26,11 @@ _VERSION = jax.make_user_context(None)
 class Source:
     """The user's function behind one program. It notes what the function names as it is traced."""
 
-    def __init__(self, function: Any, name: str, fix: str, held: Callable[[], Any]) -> None:
+    def __init__(
+        self, function: Any, name: str, fix: str, held: Callable[[], Any], attributes: Iterable[str]
+    ) -> None:
         self._method = function.__func__ if inspect.ismethod(function) else None
-        self.name, self._fix, self._held = name, fix, held
+        self.name, self._fix, self._held, self._attributes = name, fix, held, attributes
         self._version = object()
         self.constants: Constants | None = None
 
@@ -38,14 +40,14 @@ class Source:
         function = self._held()
         if self._method is not None:
             function = types.MethodType(self._method, function)
-        self.constants = before = Constants(function, self.name)
+        self.constants = before = Constants(function, self.name, self._attributes)
         with _VERSION(self._version):
             yield function
         if paths := before.advanced(function):
             found = f"that {self.name} reads and changes it"
             fix = f"Compiled code would do that once and never again. {self._fix}"
             raise TypeError(mistake(paths[0], "no change while compiling", found, fix))
-        self.constants = Constants(function, self.name)
+        self.constants = Constants(function, self.name, self._attributes)
 
 
 class Programs(Generic[Compiled]):
@@ -56,16 +58,22 @@ class Programs(Generic[Compiled]):
         name: What to call the function in a message.
         fix: Where a user should keep the values that change.
         warn_if_new: Whether a stream of new functions is a mistake, like one that keeps changing.
+        attributes: As for `Constants`.
     """
 
     def __init__(
-        self, build: Callable[[Source], Compiled], name: str, fix: str, warn_if_new: bool = False
+        self,
+        build: Callable[[Source], Compiled],
+        name: str,
+        fix: str,
+        warn_if_new: bool = False,
+        attributes: Iterable[str] = (),
     ) -> None:
         self._build, self._name, self._fix, self._warn_if_new = build, name, fix, warn_if_new
         self._programs: dict[Hashable, tuple[Source, Compiled, Any]] = {}
         self._kept: dict[Hashable, None] = {}
         self._builds: collections.Counter[Any] = collections.Counter()  # By the function's code.
-        self._calls, self._warned = 0, False
+        self._attributes, self._calls, self._warned = attributes, 0, False
 
     def of(self, function: Any, arguments: PyTree) -> Compiled:
         """The program to call now with these arguments."""
@@ -86,7 +94,9 @@ class Programs(Generic[Compiled]):
         # Under the caller's own `jit`, this happens only as often as that is traced.
         if (changed or self._warn_if_new) and not is_traced(arguments):
             self._warn_of_waste(code, changed)
-        source = Source(function, self._name, self._fix, self._hold(key, owner, by_value))
+        source = Source(
+            function, self._name, self._fix, self._hold(key, owner, by_value), self._attributes
+        )
         self._programs[key] = source, (program := self._build(source)), code
         return program
 

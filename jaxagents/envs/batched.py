@@ -19,7 +19,7 @@ from jaxagents._core.masking import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import resets
-from jaxagents.envs.env import Env, Restart, WrappedStep
+from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.resets import Resets
 
 _ONE_LANE = (
@@ -65,6 +65,7 @@ class BatchedEnv:
     resets: Resets
     env_params_axes: PyTree
     source: Source
+    _reset_keys: list[Any] = dataclasses.field(default_factory=list, init=False)
 
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""
@@ -77,7 +78,7 @@ class BatchedEnv:
         self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
     ) -> Outcome:
         """Steps every lane, and restarts those that end. `keys` holds two for each lane."""
-        own = self._split(params)
+        own, spare_keys = self._split(params), jax.random.clone(keys)
         cut = None if self.max_episode_steps is None else elapsed + 1 >= self.max_episode_steps
 
         def step(keys: Any, env_state: Any, action: Any, cut: Any, leaves: Any) -> Outcome:
@@ -95,7 +96,7 @@ class BatchedEnv:
                 out = step_all(keys, env_state, cut)
             else:
                 out = _repeated(step_all, self.action_repeat, keys, env_state, cut)
-            restart_keys = self._restart_keys(keys, out.ended)
+            restart_keys = self._restart_keys(spare_keys, out.ended)
             if cut is not None:
                 out = out._replace(truncated=out.truncated | cut)
             return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
@@ -103,7 +104,18 @@ class BatchedEnv:
     @cached_property
     def _functions(self) -> tuple[Any, Any]:
         """`step` and `restart`. These options trace them several times, which `jit` remembers."""
-        step, restart = partial(self.env.step), partial(self.env.restart)
+        restart, own = partial(self.env.restart), self.env.step
+
+        def step(key: jax.Array, *args: Any) -> Any:
+            token = RESET_KEYS.set(noted := list[Any]())
+            try:
+                return (own.step if isinstance(own, WrappedStep) and self._resets_inside else own)(
+                    key, *args
+                )
+            finally:
+                RESET_KEYS.reset(token)
+                self._reset_keys[:] = [part for given, part in noted if given is key]
+
         once = self.resets == "eager" and self.action_repeat == 1
         return (step, restart) if once else (jax.jit(step), jax.jit(restart))
 
@@ -115,10 +127,9 @@ class BatchedEnv:
         return is_adapters and getattr(step, "resets_inside", None) is restart.reset
 
     def _restart_keys(self, keys: jax.Array, own_end: jax.Array) -> jax.Array:
-        own_key = getattr(self.env.restart, "own_key", None)
-        if own_key is None or self.action_repeat > 1:
+        if not self._reset_keys or self.action_repeat > 1:
             return keys[:, 1]
-        own = jax.vmap(own_key)(keys[:, 0])
+        own = jax.vmap(self._reset_keys[0])(keys[:, 0])
         return own if self.max_episode_steps is None else jnp.where(own_end, own, keys[:, 1])
 
     def _step(self, keys: Any, before: PyTree, action: PyTree, cut: Any, params: PyTree) -> Outcome:
@@ -142,9 +153,9 @@ class BatchedEnv:
         later = env_state, observation
         if isinstance(self.env.step, WrappedStep) and (cut is not None or self._resets_inside):
             # XLA shares the environment's work between the two calls.
-            ends = flags[0] | flags[1] | (False if cut is None else cut)
-            key = keys[1] if self._resets_inside else None
-            *later, _, _, _, info = self.env.step.step(keys[0], before, action, params, ends, key)
+            cut = None if cut is None else cut & ~(flags[0] | flags[1])
+            key, reset_key = jax.random.clone(keys[0]), keys[1] if self._resets_inside else None
+            *later, _, _, _, info = self.env.step.step(key, before, action, params, cut, reset_key)
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")
         out = Outcome(later[0], later[1], env_state, observation, reward, flags[0], flags[1], info)
         return jax.tree.map(lambda x: cast_like(x, jnp.asarray(x)), out)

@@ -23,6 +23,10 @@ from jaxagents.envs.policy_state import Carried, split
 from jaxagents.envs.resets import Resets
 from jaxagents.history import Steps
 
+# How the adapters reach a user's subclasses and wrappers, whose code is then watched too.
+_ADAPTERS_READ = {"reset", "step", "reset_env", "step_env", "init", "_init", "_step"}
+_ADAPTERS_READ |= {"env", "_env", "_core", "_wrappers"}
+
 
 class Collector(BaseCollector):
     """Runs `num_envs` lanes of a JAX environment, and restarts each when its episode ends.
@@ -160,7 +164,8 @@ class Collector(BaseCollector):
             return lru_cache(8)(lambda lanes: _Loops(BatchedEnv(env, lanes, *options, source)))
 
         functions = dict(reset=env.reset, step=env.step, restart=env.restart, info_fn=options[2])
-        programs = Programs(build, "the environment", "Keep what changes in env_params.")
+        fix = "Keep what changes in env_params."
+        programs = Programs(build, "the environment", fix, attributes=_ADAPTERS_READ)
         return partial(programs.of, functions)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
+from itertools import compress
 from typing import Any, Self
 
 import jax
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.masking import where
 from jaxagents._core.types import PyTree
 
 Reset = Callable[[jax.Array, Any], tuple[Any, Any]]
@@ -30,7 +33,7 @@ class Env:
         observation_spec: One observation. A collector goes by what it sees, if that is different.
         agents: The names of the reward's entries.
         action_repeat: A collector's default for it.
-        time_limit: After how many calls of `step` a collector truncates an episode, by default.
+        time_limit: By default, a collector truncates an episode once it has this many `step`s.
 
     >>> from jaxagents.envs import make_collector
     >>> counter = Env(
@@ -81,27 +84,30 @@ class Env:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Restart:
-    """A `restart` that resets, and then has `keep(ended, fresh)` carry over part of the state.
+    """A `restart` that resets, and then carries over part of the state.
 
-    `own_key` gives the key with which the suite itself would reset, from the last step's.
+    Attributes:
+        keep: `keep(ended, fresh, drawn)` gives the state to go on from. `drawn()` is like `fresh`,
+            and says which leaves come from the key or the parameters.
     """
 
     reset: Reset
-    keep: Callable[[Any, Any], Any] | None = None
-    own_key: Callable[[jax.Array], jax.Array] | None = None
+    keep: Callable[[Any, Any, Callable[[], Any]], Any] | None = None
 
     def __call__(self, key: jax.Array, env_state: Any, params: Any) -> tuple[Any, Any]:
         fresh, observation = self.reset(key, params)
-        return fresh if self.keep is None else self.keep(env_state, fresh), observation
+        if self.keep is not None:
+            fresh = self.keep(env_state, fresh, lambda: depends(self.reset, key, params)[0])
+        return fresh, observation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WrappedStep:
-    """The `step` of a suite's environment that is inside the suite's own kind of wrappers.
+    """The `step` of an environment that is inside its suite's own kind of wrappers.
 
     They expect to be told of every end, and some expect the next episode's first observation in
-    the same step. So a collector can also call `step(..., ends, key)`, where the environment inside
-    them ends if `ends`, and then resets from `key` unless that is None.
+    the same step. So there is also `step(..., cut, key)`, where the environment inside them is
+    ended if `cut`, and resets at any end unless `key` is None.
 
     Attributes:
         resets_inside: The `Env`'s `reset`, if its wrappers need that second service.
@@ -111,4 +117,35 @@ class WrappedStep:
     resets_inside: Reset | None = None
 
     def __call__(self, key: jax.Array, env_state: Any, action: Any, params: Any) -> Any:
-        return self.step(key, env_state, action, params)
+        *now, reward, terminated, truncated, info = self.step(key, env_state, action, params)
+        if self.resets_inside:  # A wrapper may hide an end, after which the inside starts again.
+            step_key, reset_key = (
+                jax.random.clone(key),
+                jax.random.fold_in(jax.random.clone(key), 2),
+            )
+            *going_on, _, _, _, _ = self.step(step_key, env_state, action, params, None, reset_key)
+            now = where(terminated | truncated, now, going_on)
+        return *now, reward, terminated, truncated, info
+
+
+# A suite that resets with a part of its step's key adds `(that key, how to get the part)` here. If
+# a collector finds its own key, it restarts with that part, and so gives the suite's own episodes.
+RESET_KEYS: ContextVar[list[Any]] = ContextVar("reset_keys")
+
+
+def depends(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """For each leaf of the result, whether it is computed from the arguments. Nothing is run."""
+
+    def reached(program: Any, inputs: list[bool]) -> list[bool]:
+        found = set(map(id, compress(program.invars, inputs)))
+        for equation in program.eqns:
+            given = [id(x) in found for x in equation.invars]
+            outputs = [any(given)] * len(equation.outvars)
+            if equation.primitive.name == "jit":
+                outputs = reached(equation.params["jaxpr"].jaxpr, given)
+            found.update(map(id, compress(equation.outvars, outputs)))
+        return [id(x) in found for x in program.outvars]
+
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    flags = reached(program.jaxpr, [True] * len(program.jaxpr.invars))
+    return jax.tree.unflatten(jax.tree.structure(shapes), flags)

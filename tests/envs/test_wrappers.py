@@ -90,7 +90,39 @@ def jitted(env):
     return env
 
 
-@pytest.mark.parametrize("wrap", [jitted, overridden, sticky, centred])
+def nested(env):
+    class Nested(type(env)):
+        """A wrapper that is an `Environment`, and pays the number of steps so far."""
+
+        def __init__(self):
+            self.env = env
+
+        def reset(self, key, params):
+            observation, state = self.env.reset(key, params)
+            return observation, (state, 0.0)
+
+        def step(self, key, state, action, params):
+            observation, inner, _, *rest = self.env.step(key, state[0], action, params)
+            return observation, (inner, state[1] + 1), state[1], *rest
+
+    return Nested()
+
+
+def skipping(env):
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
+    class Skipping(GymnaxWrapper):
+        def step(self, key, state, action, params):
+            keys = jax.random.split(key)
+            first = self._env.step(keys[0], state, action, params)
+            x, state, reward, *rest = self._env.step(keys[1], first[1], action, params)
+            pick = functools.partial(jnp.where, first[3] | first[4])
+            return jax.tree.map(pick, first, (x, state, first[2] + reward, *rest))
+
+    return Skipping(env)
+
+
+@pytest.mark.parametrize("wrap", [jitted, overridden, sticky, centred, nested, skipping])
 def test_gymnax_gives_the_steps_of_its_own_loop(wrap):
     env = wrap(cartpole())
     collector = ja.envs.make_collector(env, LANES)
@@ -124,6 +156,7 @@ def test_gymnax_is_the_same_opened_or_lazy_and_its_final_state_is_true():
         (None, None, {"max_episode_steps": 12}),
         (None, None, {"max_episode_steps": 5, "action_repeat": 3}),
         (None, rewrapped, {}),
+        (skipping, None, {"max_episode_steps": 7}),
         (centred, None, {"max_episode_steps": 6, "action_repeat": 2}),
     ],
 )
@@ -135,6 +168,37 @@ def test_gymnaxs_log_sees_every_episode(inner, outer, options):
     assert_logs_last_returns(
         run(env, 99, info_fn=lambda x: x["returned_episode_returns"], **options)
     )
+
+
+def test_a_restart_shares_no_key_with_a_wrapper():
+    env = ja.envs.adapt(cartpole())
+
+    def step(key, *args):
+        key, own = jax.random.split(key)
+        *results, _, info = env.step(key, *args)
+        return *results, jax.random.uniform(own) < 0.2, info
+
+    steps = run(env.replace(step=step), 99)
+    assert np.ptp(steps.observation[1:, :, 0][steps.truncated[:-1]]) > 0.08
+    with jax.debug_key_reuse(True):
+        run(sticky(cartpole()), 2, max_episode_steps=1), run(env, 2, max_episode_steps=1)
+
+
+def test_a_gymnax_wrappers_attributes_are_current():
+    env = cartpole()
+    from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
+
+    class Scaled(GymnaxWrapper):
+        def step(self, *args):
+            observation, state, reward, *rest = self._env.step(*args)
+            return observation, state, self.scale * reward, *rest
+
+    scaled = Scaled(env)
+    scaled.scale = 1.0
+    collector = ja.envs.make_collector(LogWrapper(scaled), LANES)
+    state, policy = collector.init(KEY), random_policy(collector)
+    for scaled.scale in (1.0, 5.0):
+        assert (collector.collect(state, policy, None, 1)[2].reward == scaled.scale).all()
 
 
 def test_what_gymnax_cannot_be_trusted_with_is_named():
@@ -220,6 +284,16 @@ def test_a_jaxmarl_override_applies_without_its_auto_reset():
 
 
 @suites
+def test_an_end_before_mpes_limit_is_a_termination():
+    class Goal(type(spread())):
+        def step_env(self, *args):
+            seen, state, rewards, dones, info = super().step_env(*args)
+            return seen, state, rewards, dict.fromkeys(dones, state.step == 2), info
+
+    assert run(spread(Goal), 4).terminated[:, 0].tolist() == [0, 1, 0, 1]
+
+
+@suites
 def test_what_jaxmarl_cannot_be_trusted_with_is_named():
     from jaxmarl.wrappers.baselines import CTRolloutManager, JaxMARLWrapper
 
@@ -233,6 +307,12 @@ def test_what_jaxmarl_cannot_be_trusted_with_is_named():
         def __init__(self, env):
             self._env, self.step = env, env.step
 
+    class Rewinds(type(spread())):
+        def step(self, key, state, actions):
+            return super().step(key, state, actions, reset_state=state)
+
+    with pytest.raises(TypeError, match="reset_state"):
+        run(spread(Rewinds), 1)
     for env in (Resets(spread()), Stashed(spread()), CTRolloutManager(spread(), 2)):
         with pytest.raises(TypeError, match=type(env).__name__):
             run(env, 1)
@@ -299,6 +379,31 @@ def test_braxs_repeat_loses_no_end_and_outer_wrappers_see_it_whole():
 
 
 @suites
+def test_a_brax_wrapper_may_swap_the_model_but_not_stash_a_step():
+    from brax.envs.base import Wrapper
+
+    class Paid(type(stumble())):
+        sys = 1.0
+
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=jnp.float32(self.sys))
+
+    class Swaps(Wrapper):
+        def step(self, state, action):
+            self.unwrapped.sys, before = 10.0, self.unwrapped.sys
+            state, self.unwrapped.sys = self.env.step(state, action), before
+            return state
+
+    class Stashed(Wrapper):
+        def __init__(self, env):
+            self.env, self.step = env, env.step
+
+    assert (run(Swaps(Paid()), 2).reward == 10).all()
+    with pytest.raises(TypeError, match="Stashed"):
+        run(Stashed(Paid()), 1)
+
+
+@suites
 def test_an_auto_reset_of_ones_own_is_refused():
     import jumanji
     from brax.envs.base import Wrapper
@@ -347,6 +452,14 @@ def test_playgrounds_config_holds_and_its_info_outlives_an_episode():
         assert (steps.truncated.tolist(), steps.info["level"].tolist()) == ([0, 1] * 2, levels)
         assert steps.info["goal"].tolist() == steps.observation.tolist()
     assert steps.info["AutoResetWrapper_done_count"].tolist() == [0, 1, 1, 2]
+
+    def drawn_level(key, params):
+        state, observation = opened.reset(key, params)
+        return state.replace(info=state.info | {"level": state.info["goal"]}), observation
+
+    opened = ja.envs.adapt(env)
+    steps = run(opened.replace(reset=drawn_level), 4, info_fn=lambda info: info["level"])
+    np.testing.assert_allclose((steps.info - steps.observation)[:, 0], afresh, rtol=1e-5)
 
 
 @suites

@@ -17,7 +17,8 @@ from jaxagents.envs.env import Env, Restart, WrappedStep
 from jaxagents.envs.suites import common
 from jaxagents.envs.suites.common import is_a, variant
 
-_EPISODE_KEYS = {"steps", "truncation", "episode_done", "episode_metrics"}
+_END_KEYS = {"truncation", "episode_done"}
+_EPISODE_KEYS = {"steps", "episode_metrics", *_END_KEYS}
 _COUNT, _PRESERVED = "AutoResetWrapper_done_count", "AutoResetWrapper_preserve_info"
 
 
@@ -91,7 +92,7 @@ def _stack(wrappers: list[Any], env: Any) -> Any:
             fix = "Leave it off. Pass its axes as env_params_axes, and its models to init."
             raise ValueError(mistake("env", "one model", type(wrapper).__name__, fix))
         if is_a(wrapper, "brax", "EpisodeWrapper") and wrapper.action_repeat > 1:
-            env = variant(env, step=partial(_unless_done, env.step))
+            env = common.WithStep(env, partial(_unless_done, env.step))
         wrapper = variant(wrapper, env=env)
         if is_a(wrapper, "mujoco_playground", "BraxAutoResetWrapper"):
             where_from = "mujoco_playground", ("BraxAutoResetWrapper",)
@@ -133,7 +134,7 @@ def _is_mjx_data(x: Any) -> bool:
 
 
 def _with_model(core: Any, attribute: str, model: Any) -> Any:
-    return core if model is None else variant(core, **{attribute: model})
+    return variant(core, **{} if model is None else {attribute: model})
 
 
 def _reset(wrappers: list[Any], core: Any, attribute: str, key: jax.Array, model: Any) -> Any:
@@ -149,59 +150,61 @@ def _step(
     state: Any,
     action: jax.Array,
     model: Any,
-    ends: Any = None,
+    cut: Any = None,
     _: None = None,
 ) -> Any:
-    def step(state: Any, action: jax.Array) -> Any:
-        state = _stack(wrappers[seam:], _with_model(core, attribute, model)).step(state, action)
-        if ends is None:
-            return state
-        return state.replace(done=jnp.where(ends, jnp.ones_like(state.done), state.done))
-
     # An end from outside joins just above the suite's own time limit, if there is one.
     timed = (i for i, x in enumerate(wrappers) if is_a(x, "brax", "EpisodeWrapper"))
-    seam = next(timed, len(wrappers))
-    inner = variant([*wrappers, core][seam], step=step)
+    seam, core = next(timed, len(wrappers)), _with_model(core, attribute, model)
+    outer, inner = partial(_stack, wrappers[:seam]), partial(_stack, wrappers[seam:])
+
+    def step(cut: Any, *args: Any) -> Any:
+        state = common.step_through(inner, core, lambda _, *x: core.step(*x), None, *args)
+        if cut is None:
+            return state
+        flags = {name: state.info[name] for name in state.info.keys() & _END_KEYS}
+        done, flags = jax.tree.map(
+            lambda x: jnp.where(cut, jnp.ones_like(x), x), (state.done, flags)
+        )
+        return state.replace(done=done, info=state.info | flags)
+
     # Brax edits a state's dicts in place, so it gets a copy.
-    state = _stack(wrappers[:seam], inner).step(jax.tree.map(lambda x: x, state), action)
+    state = jax.tree.map(lambda x: x, state)
+    state = common.step_through(outer, inner(core), step, cut, state, action)
     done, truncated = state.done != 0, state.info.get("truncation", 0) != 0
     terminated = jnp.where(truncated, False, done)
     return state, state.obs, state.reward, terminated, truncated, state.info | state.metrics
 
 
-def _outliving(wrappers: list[Any], core: Any, keeps_info: bool) -> dict[str, Any]:
-    """The entries of `state.info` that the suite's own loop keeps, with True for a leaf to keep.
+def _outliving(wrappers: list[Any], core: Any, keeps_info: bool) -> set[str]:
+    """The entries of `state.info` that the suite's own loop keeps."""
 
-    What `reset` draws at random is drawn again, since it belongs with the new first state.
-    """
+    def entries(wrappers: list[Any]) -> set[str]:
+        return set(jax.eval_shape(_stack(wrappers, core).reset, jax.random.key(0)).info)
+
     place = next((i for i, x in enumerate(wrappers) if _is_auto_reset(x)), None)
-    if not keeps_info and not place:
-        return {}
-    key = jax.random.key(0)
-    drawn = common.depends(lambda key: _stack(wrappers, core).reset(key).info, key)
-    lost = set(_EPISODE_KEYS)
-    if place is not None and (not keeps_info or vars(wrappers[place]).get("_full_reset")):
-        lost |= jax.eval_shape(_stack(wrappers[place + 1 :], core).reset, key).info.keys()
-    return {
-        name: jax.tree.map(lambda x, always=name == _PRESERVED: always or not x, entry)
-        for name, entry in drawn.items()
-        if name not in lost or name == _PRESERVED
-    }
+    if place is None:
+        return entries([]) - _EPISODE_KEYS if keeps_info else set()
+    if keeps_info and not vars(wrappers[place]).get("_full_reset"):
+        return entries(wrappers) - _EPISODE_KEYS
+    if not keeps_info and place == 0:
+        return set()
+    return entries(wrappers) - (entries(wrappers[place + 1 :]) - {_PRESERVED})
 
 
-def _keep(outliving: dict[str, Any], ended: Any, fresh: Any) -> Any:
-    def keep(old: Any, new: Any) -> Any:
-        def pick(is_kept: bool, *both: Any) -> Any:
-            return both[0 if is_kept else 1]
+def _keep(outliving: set[str], ended: Any, fresh: Any, drawn: Any) -> Any:
+    """What `reset` draws, or takes from the model, belongs with the new first state."""
 
-        info = {
-            name: jax.tree.map(pick, outliving.get(name, False), x, new.info[name])
-            for name, x in old.info.items()
-        }
+    def keep(new: Any, old: Any, drawn: Any) -> Any:
+        info = {name: new.info[name] for name in old.info}
+        for name in outliving & info.keys():
+            flags = False if name == _PRESERVED else drawn.info[name]
+            pair = info[name], old.info[name]
+            info[name] = jax.tree.map(lambda is_new, a, b: a if is_new else b, flags, *pair)
         return new.replace(info=info)
 
     def is_state(x: Any) -> bool:
-        return any(is_a(x, suite, "State") for suite in ("brax", "mujoco_playground"))
+        is_suites = is_a(x, "brax", "State") or is_a(x, "mujoco_playground", "State")
+        return is_suites and hasattr(x, "info")
 
-    is_node = lambda x: is_state(x) and hasattr(x, "info")  # noqa: E731
-    return common.keep_nodes(is_node, keep, ended, fresh) if outliving else fresh
+    return common.keep_nodes(is_state, keep, fresh, ended, drawn()) if outliving else fresh

@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
-from jaxagents.envs.env import Env
+from jaxagents.envs.env import Env, depends
 
 OWN_ENV = "Give ja.envs.Env a reset and a step of your own."
 
@@ -68,17 +67,25 @@ def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
     return clone(env, types.new_class(cls.__name__, bases, {}, lambda x: x.update(own)), **members)
 
 
-def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
-    """A copy of one of the suite's wrappers in which these `methods` replace the suite's.
+def beneath(env: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
+    """A copy in which these `methods` replace those of the suite's class with one of these `names`.
 
     A subclass's overrides still run, and reach them through `super`.
     """
-    stock = next(cls for cls in type(wrapper).__mro__ if _is_one_of(cls, package, names))
-    for name in vars(stock).keys() - {*methods, "render"}:
-        if not name.startswith("__") and callable(vars(stock)[name]):
+    stock = _stock_class(env, package, names)
+    return variant(env, type(stock)(stock.__name__, (stock,), methods | {"__module__": package}))
+
+
+def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
+    """`beneath`, for a wrapper whose other methods are then never called."""
+    for name, member in vars(_stock_class(wrapper, package, names)).items():
+        if callable(member) and not name.startswith("__") and name not in (*methods, "render"):
             _refuse_if_overridden(wrapper, name, package, "Do that in a `restart` instead.")
-    module = {"__module__": stock.__module__}
-    return variant(wrapper, type(stock)(stock.__name__, (stock,), methods | module))
+    return beneath(wrapper, package, names, **methods)
+
+
+def _stock_class(env: Any, package: str, names: tuple[str, ...]) -> type:
+    return next(cls for cls in type(env).__mro__ if _is_one_of(cls, package, names))
 
 
 def _refuse_if_overridden(wrapper: Any, method: str, package: str, fix: str) -> None:
@@ -103,21 +110,45 @@ def rewrapped(core: Any, wrappers: list[Any], inner: str) -> Any:
     return core
 
 
-def step_through(wrappers: list[Any], inner: str, core: Any, step: Any, *args: Any) -> Any:
-    """Steps `wrappers`, with `step` in the place of their `core`'s."""
-    calls: list[None] = []
+class WithStep:
+    """Stands for `env` in all but its `step`."""
 
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        calls.append(None)
-        return step(*args, **kwargs)
+    def __init__(self, env: Any, step: Callable[..., Any]) -> None:
+        vars(self).update(_WithStep__env=env, step=step)
 
-    result = rewrapped(variant(core, step=counted), wrappers, inner).step(*args)
-    if not calls:
-        due = f"wrappers that call self.{inner}.step"
-        raise TypeError(
-            mistake("env", due, f"{names_of(wrappers)}, of which one does not", OWN_ENV)
-        )
-    return result
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__env, name, value)
+
+
+def step_through(wrap: Callable[[Any], Any], core: Any, step: Any, cut: Any, *args: Any) -> Any:
+    """Steps the wrappers that `wrap` puts round `core`, with `step(cut, ...)` in the place of its.
+
+    If they step it several times, `cut` is None for all but the last.
+    """
+
+    def run(last: int, *args: Any) -> tuple[Any, int]:
+        calls = 0
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            return step(cut if calls == last else None, *args, **kwargs)
+
+        result = (outer := wrap(WithStep(core, counted))).step(*args)
+        if not calls:
+            found = f"{type(outer).__name__}, where one goes round it"
+            raise TypeError(
+                mistake("env", "wrappers that call the step inside them", found, OWN_ENV)
+            )
+        return result, calls
+
+    counts = [0]
+    if cut is not None:
+        jax.eval_shape(lambda *args: counts.append(run(0, *args)[1]), *args)
+    return run(counts[-1], *args)[0]
 
 
 def step_without_reset(env: Any, reset: str, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
@@ -157,45 +188,27 @@ def with_own_state(stack: list[Any], states: list[PyTree]) -> list[Any]:
     return [x for x, own, inner in zip(stack, shapes, shapes[1:], strict=False) if own != inner]
 
 
-def keep_logs(package: str, others: list[str], ended: PyTree, fresh: PyTree) -> PyTree:
+def keep_logs(package: str, others: list[str], ended: PyTree, fresh: PyTree, *_: Any) -> PyTree:
     """Keeps what the suite's log wrappers know of finished episodes. `others` hold state too."""
     if others:
         found = f"{', '.join(others)}, whose state may have to outlive an episode"
         fix = "Say what happens to it: beside the functions that you replace, pass a `restart`."
         raise TypeError(mistake("env", "wrappers that ja.envs can restart", found, fix))
 
-    def keep(old: Any, new: Any) -> Any:
-        if not is_log(old, package):
-            return new
+    def keep(new: Any, old: Any) -> Any:
         logged = {name: x for name, x in vars(old).items() if name.startswith("returned_")}
         inner = keep_logs(package, others, old.env_state, new.env_state)
         return new.replace(env_state=inner, **logged)
 
-    return keep_nodes(lambda x: is_log(x, package), keep, ended, fresh)
+    return keep_nodes(lambda x: is_a(x, package, "LogEnvState"), keep, fresh, ended)
 
 
-def is_log(state: Any, package: str) -> bool:
-    return is_a(state, package, "LogEnvState")
-
-
-def keep_nodes(is_node: Callable[[Any], bool], keep: Any, ended: PyTree, fresh: PyTree) -> PyTree:
-    """`fresh`, with `keep(old, new)` for each such node, however a wrapper has nested them."""
-    olds = filter(is_node, jax.tree.leaves(ended, is_node))
-    return jax.tree.map(lambda x: keep(next(olds), x) if is_node(x) else x, fresh, is_leaf=is_node)
-
-
-def depends(function: Callable[[Any], PyTree], example: jax.Array) -> PyTree:
-    """For each leaf of the result, whether it is computed from the argument. Nothing is run."""
-    found = []
-    identity = custom_vmap(lambda tree: tree)
-
-    @identity.def_vmap
-    def note(_: int, mapped: Any, tree: PyTree) -> Any:
-        found.append(mapped[0][1])
-        return tree, mapped[0]
-
-    jax.eval_shape(jax.vmap(lambda x: identity((x, function(x)))), jnp.stack([example] * 2))
-    return found[0]
+def keep_nodes(is_node: Callable[[Any], bool], keep: Any, fresh: PyTree, *others: PyTree) -> PyTree:
+    """`fresh`, with `keep(node, *same in others)` for each such node, at any depth."""
+    rest = [filter(is_node, jax.tree.leaves(tree, is_node)) for tree in others]
+    return jax.tree.map(
+        lambda x: keep(x, *map(next, rest)) if is_node(x) else x, fresh, is_leaf=is_node
+    )
 
 
 def refuse_hidden_ends(env: Env, wrappers: list[Any], part: Any = lambda seen: seen) -> None:
@@ -208,7 +221,7 @@ def refuse_hidden_ends(env: Env, wrappers: list[Any], part: Any = lambda seen: s
 
     if wrappers and any(jax.tree.leaves(depends(observation, jnp.asarray(False)))):
         found = f"{names_of(wrappers)}, of which one changes it when an episode ends"
-        fix = "Leave it off: a collector resets by itself, and ja.FrameStack stacks frames."
+        fix = "Leave it off. A collector resets and has action_repeat; ja.FrameStack stacks frames."
         raise TypeError(mistake("env", "wrappers that keep the final observation", found, fix))
 
 

@@ -13,7 +13,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.masking import where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.collector import EnvCollector
-from jaxagents.envs.env import Env, Restart, WrappedStep
+from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.suites import common
 from jaxagents.envs.suites.common import OWN_ENV, is_a, names_of, overrides
 
@@ -54,25 +54,27 @@ def adapt(env: Any) -> Env:
         action_spec = specs.from_gymnax(env.action_space(params))
 
     reset, step = partial(_reset, env), partial(_step, wrappers, core)
-    theirs = [x for x in wrappers if overrides(x, "step", "gymnax")]
-    sticky = [x for x in wrappers if is_a(x, "gymnax", "StickyActionWrapper")]
+    theirs = [x for x in stack if overrides(x, "step", "gymnax")]
     states = [jax.eval_shape(x.reset, jax.random.key(0), params)[1] for x in stack if theirs]
     holders = [
         type(x).__name__
-        for x in common.with_own_state(stack, states)
+        for x in common.with_own_state(stack, states) + [core] * bool(_inner_envs(core))
         if not is_a(x, "gymnax", "LogWrapper", "StickyActionWrapper")
     ]
-    made = Env(
+    # gymnax's own loop would skip an overridden `reset` after the first episode.
+    resets = [x for x in stack if overrides(x, "reset", "gymnax") and x not in theirs]
+    sticky = [x for x in wrappers if is_a(x, "gymnax", "StickyActionWrapper")]
+    own_loop = holders or ((theirs or sticky) and not resets)
+    if theirs:
+        _check_final_observation(env, params, action_spec)
+    return Env(
         reset,
-        WrappedStep(step, reset if theirs or sticky else None) if wrappers else step,
+        WrappedStep(step, reset if own_loop else None) if wrappers or theirs else step,
         action_spec,
-        restart=Restart(reset, partial(common.keep_logs, "gymnax", holders), _reset_key),
+        restart=Restart(reset, partial(common.keep_logs, "gymnax", holders)),
         params=params,
         observation_spec=observation_spec,
     )
-    if theirs or overrides(core, "step", "gymnax"):
-        _check_final_observation(env, params, action_spec)
-    return made
 
 
 def _reset_key(step_key: jax.Array) -> jax.Array:
@@ -90,24 +92,37 @@ def _step(
     state: PyTree,
     action: PyTree,
     params: PyTree,
-    ends: Any = None,
+    cut: Any = None,
     reset_key: Any = None,
 ) -> Any:
-    def step(key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> Any:
-        result = common.step_without_reset(core, "reset_env", key, state, action, params)[0]
-        _, state, reward, terminated, truncated, info = _checked(result)
-        now, own_end = (info["final_observation"], state), jnp.logical_or(terminated, truncated)
-        if ends is not None:
-            truncated = jnp.logical_or(truncated, ends & ~own_end)
-        if reset_key is not None:
-            fresh = core.reset(jnp.where(own_end.any(), _reset_key(key), reset_key), params)
-            now = where(own_end.any() | ends, fresh, now)
+    def step(cut: Any, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> Any:
+        inner = partial(_step_without_reset, core) if reset_key is None else core.step
+        *now, reward, terminated, truncated, info = _checked(inner(key, state, action, params))
+        if cut is not None:
+            truncated = jnp.logical_or(truncated, cut)
+            if reset_key is not None:
+                now = where(cut, list(core.reset(reset_key, params)), now)
         return *now, reward, terminated, truncated, info
 
-    result = common.step_through(wrappers, "_env", core, step, key, state, action, params)
+    RESET_KEYS.get([]).append((key, _reset_key))
+    wrap = partial(common.rewrapped, wrappers=wrappers, inner="_env")
+    result = common.step_through(wrap, core, step, cut, key, state, action, params)
     observation, state, *numbers, info = _checked(result)
     observation = info["final_observation"] if reset_key is None else observation
     return state, observation, *map(jnp.squeeze, numbers), info
+
+
+def _inner_envs(env: Any) -> dict[str, Any]:
+    """An `Environment` may itself be a wrapper."""
+    return {n: x for n, x in vars(env).items() if is_a(x, "gymnax", "Environment", "GymnaxWrapper")}
+
+
+def _step_without_reset(env: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = {
+        name: common.WithStep(x, partial(_step_without_reset, x))
+        for name, x in _inner_envs(env).items()
+    }
+    return common.step_without_reset(common.variant(env, **inner), "reset_env", *args, **kwargs)[0]
 
 
 def _checked(result: Any) -> Any:

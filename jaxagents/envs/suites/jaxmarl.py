@@ -24,7 +24,6 @@ _STORM = (
     "InTheGrid_2p",
     "InTheMatrix",
 )  # These hold their agents in arrays or tuples.
-_END_BY_TIME_ALONE = ("SimpleMPE", "Overcooked", "OvercookedV2", "CoinGame", *_STORM)
 _LOGS = ("LogWrapper", "OvercookedV2LogWrapper", "SMAXLogWrapper")
 
 
@@ -79,30 +78,38 @@ class _Match:
         state: Any,
         action: PyTree,
         params: None,
-        ends: Any = None,
+        cut: Any = None,
         reset_key: Any = None,
     ) -> Any:
         core = self._stack()[-1]
+        guarded = common.beneath(core, "jaxmarl", ("MultiAgentEnv",), step=_step_env)
 
-        def step(key: jax.Array, state: Any, actions: Any) -> Any:
+        def step(
+            cut: Any, key: jax.Array, state: Any, actions: Any, reset_state: Any = None
+        ) -> Any:
+            _refuse_reset_state(reset_state)
             actions = tuple(actions[a] for a in core.agents) if self._is(*_STORM) else actions
-            *now, rewards, dones, info = common.bare_step(
-                core, "jaxmarl", "reset", key, state, actions
-            )
-            if ends is not None:
-                dones = dones | {"__all__": dones["__all__"] | ends}
+            result = common.bare_step(guarded, "jaxmarl", "reset", key, state, actions)
+            *now, rewards, dones, info = result
+            if cut is not None:
+                dones = dones | {"__all__": dones["__all__"] | cut}
             if reset_key is not None:
                 now = where(dones["__all__"], list(core.reset(reset_key)), now)
             return *now, rewards, dones, info
 
+        wrap = partial(common.rewrapped, wrappers=self._wrappers, inner="_env")
+        through = partial(common.step_through, wrap, core, step)
         arguments = key, state, self.actions.split(action)
-        result = common.step_through(self._wrappers, "_env", core, step, *arguments)
+        if reset_key is not None:  # An end that a wrapper makes must reset the game too.
+            ended = through(None, jax.random.clone(key), *arguments[1:])[3]["__all__"]
+            cut = ended if cut is None else cut | ended
+        result = through(cut, *arguments)
         seen, state, rewards, dones, info = result
         ended = jnp.asarray(dones["__all__"])
         alive = jnp.logical_not(jnp.stack([dones.get(agent, ended) for agent in self.agents]))
-        cut = self._cut_short(self._state_of(core, state), alive)
-        truncated = ended & cut.any()
-        active = jnp.where(truncated, cut, alive)
+        unfinished = self._cut_short(self._state_of(core, state), alive)
+        truncated = ended & unfinished.any()
+        active = jnp.where(truncated, unfinished, alive)
         active = active if reset_key is None else active | ended
         reward = one_each(jnp.squeeze(rewards[agent]) for agent in self.agents)
         return (
@@ -143,7 +150,9 @@ class _Match:
             return ~(state.term | state.move_term | state.goal_reached)
         if self._is("MABraxEnv"):
             return jnp.full_like(alive, state.info["truncation"])
-        return jnp.full_like(alive, self._is(*_END_BY_TIME_ALONE))
+        if self._is("SimpleMPE", "Overcooked", "OvercookedV2"):  # A subclass may end sooner.
+            return jnp.full_like(alive, state.step >= self._core.max_steps)
+        return jnp.full_like(alive, self._is("CoinGame", *_STORM))
 
     def _by_agent(self, seen: Any) -> Any:
         if isinstance(seen, dict) and seen.keys() >= set(self.agents):
@@ -179,6 +188,17 @@ class _Match:
 
     def _is(self, *names: str) -> bool:
         return is_a(self._core, "jaxmarl", *names)
+
+
+def _step_env(env: Any, key: jax.Array, state: Any, actions: Any, reset_state: Any = None) -> Any:
+    _refuse_reset_state(reset_state)
+    return env.step_env(key, state, actions)
+
+
+def _refuse_reset_state(reset_state: Any) -> None:
+    if reset_state is not None:
+        fix = "Give that state in `reset`, or in the `restart` of a ja.envs.Env."
+        raise TypeError(mistake("env.step", "no reset_state", "one", fix))
 
 
 def _seen_spec(env: Any, agent: Any, seen: PyTree) -> PyTree:

@@ -36,7 +36,14 @@ def adapt(env: Any) -> Env:
 
 def _one_lane(wrappers: list[Any]) -> list[Any]:
     """The wrappers, where those that batch or reset only pass things on."""
-    forward = dict(reset=lambda x, *a: x._env.reset(*a), step=lambda x, *a: x._env.step(*a))
+
+    def pass_on(wrapper: Any, method: str, *args: Any) -> Any:
+        state, timestep = getattr(wrapper._env, method)(*args)
+        if vars(wrapper).get("next_obs_in_extras"):
+            timestep = wrapper._maybe_add_obs_to_extras(timestep)
+        return state, timestep
+
+    forward = {name: functools.partialmethod(pass_on, name) for name in ("reset", "step")}
     return [
         common.neutral(x, "jumanji", _BATCH_OR_RESET, **forward)
         if is_a(x, "jumanji", *_BATCH_OR_RESET)
@@ -70,22 +77,23 @@ def _step(
     state: Any,
     action: PyTree,
     params: None,
-    ends: Any = None,
+    cut: Any = None,
     _: None = None,
 ) -> Any:
-    def step(state: Any, action: PyTree) -> Any:
+    def step(cut: Any, state: Any, action: PyTree) -> Any:
         state, timestep = core.step(state, action)
         if is_a(core, "jumanji", "PacMan"):  # The one game that hides its clock.
             timed_out = (
                 (state.dead != 1) & (state.pellets > 0) & (state.step_count >= core.time_limit)
             )
             timestep = timestep.replace(discount=jnp.where(timed_out, 1.0, timestep.discount))
-        if ends is not None:
-            last = jnp.where(ends, jnp.full_like(timestep.step_type, _LAST), timestep.step_type)
+        if cut is not None:
+            last = jnp.where(cut, jnp.full_like(timestep.step_type, _LAST), timestep.step_type)
             timestep = timestep.replace(step_type=last)
         return state, timestep
 
-    state, timestep = common.step_through(_one_lane(wrappers), "_env", core, step, state, action)
+    wrap = functools.partial(common.rewrapped, wrappers=_one_lane(wrappers), inner="_env")
+    state, timestep = common.step_through(wrap, core, step, cut, state, action)
     terminated = timestep.last() & (timestep.discount == 0).all()
     truncated = timestep.last() & ~terminated
     reward, info = without_lone_axis(timestep.reward), timestep.extras
