@@ -133,8 +133,9 @@ class BatchedEnv:
         return own if self.max_episode_steps is None else jnp.where(own_end, own, keys[:, 1])
 
     def _step(self, keys: Any, before: PyTree, action: PyTree, cut: Any, params: PyTree) -> Outcome:
+        key = keys[0]
         # A copy of the containers, which a step may edit.
-        result = self._functions[0](keys[0], jax.tree.map(lambda x: x, before), action, params)
+        result = self._functions[0](key, jax.tree.map(lambda x: x, before), action, params)
         if len(result) != 6:
             expected = "(env_state, observation, reward, terminated, truncated, info)"
             raise TypeError(mistake("step", expected, f"{len(result)} values"))
@@ -154,7 +155,7 @@ class BatchedEnv:
         if isinstance(self.env.step, WrappedStep) and (cut is not None or self._resets_inside):
             # XLA shares the environment's work between the two calls.
             cut = None if cut is None else cut & ~(flags[0] | flags[1])
-            key, reset_key = jax.random.clone(keys[0]), keys[1] if self._resets_inside else None
+            key, reset_key = jax.random.clone(key), keys[1] if self._resets_inside else None
             *later, _, _, _, info = self.env.step.step(key, before, action, params, cut, reset_key)
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")
         out = Outcome(later[0], later[1], env_state, observation, reward, flags[0], flags[1], info)
