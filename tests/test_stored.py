@@ -114,3 +114,14 @@ def test_the_minari_set_opens(folder, tmp_path, monkeypatch):
     shutil.copytree(folder / "minari-v0", tmp_path / "minari-v0")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     check(cases.arrays(cases.use_minari("minari-v0")), folder, "minari results", tolerance=0)
+
+
+@pytest.mark.lenient
+def test_pickled_jax_collectors_of_format_2_go_on():
+    """Commit cb912de wrote the file, with collectors like `walker` and `gymnax_collector`."""
+    pytest.importorskip("gymnax")
+    folder = FOLDERS[1]
+    collectors = pickle.loads(folder.with_name("format_2_collectors.pickle").read_bytes())
+    for collector, name in zip(collectors, ["collector_state", "gymnax_state"], strict=True):
+        state = pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
+        check(cases.arrays(cases.collect(collector, state)), folder, f"{name} results", 1e-5)

@@ -78,7 +78,7 @@ class BatchedEnv:
         self, keys: jax.Array, env_state: PyTree, action: PyTree, elapsed: jax.Array, params: PyTree
     ) -> Outcome:
         """Steps every lane, and restarts those that end. `keys` holds two for each lane."""
-        own, spare_keys = self._split(params), jax.random.clone(keys)
+        own = self._split(params)
         cut = None if self.max_episode_steps is None else elapsed + 1 >= self.max_episode_steps
 
         def step(keys: Any, env_state: Any, action: Any, cut: Any, leaves: Any) -> Outcome:
@@ -96,7 +96,7 @@ class BatchedEnv:
                 out = step_all(keys, env_state, cut)
             else:
                 out = _repeated(step_all, self.action_repeat, keys, env_state, cut)
-            restart_keys = self._restart_keys(spare_keys, out.ended)
+            restart_keys = self._restart_keys(keys, out.ended)
             if cut is not None:
                 out = out._replace(truncated=out.truncated | cut)
             return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
@@ -105,13 +105,13 @@ class BatchedEnv:
     def _functions(self) -> tuple[Any, Any]:
         """`step` and `restart`. These options trace them several times, which `jit` remembers."""
         restart, own = partial(self.env.restart), self.env.step
+        if isinstance(own, WrappedStep) and self._resets_inside:
+            own = own.step
 
         def step(key: jax.Array, *args: Any) -> Any:
             token = RESET_KEYS.set(noted := list[Any]())
             try:
-                return (own.step if isinstance(own, WrappedStep) and self._resets_inside else own)(
-                    key, *args
-                )
+                return own(key, *args)
             finally:
                 RESET_KEYS.reset(token)
                 self._reset_keys[:] = [part for given, part in noted if given is key]
@@ -128,14 +128,15 @@ class BatchedEnv:
 
     def _restart_keys(self, keys: jax.Array, own_end: jax.Array) -> jax.Array:
         if not self._reset_keys or self.action_repeat > 1:
-            return keys[:, 1]
-        own = jax.vmap(self._reset_keys[0])(keys[:, 0])
-        return own if self.max_episode_steps is None else jnp.where(own_end, own, keys[:, 1])
+            return _key(keys, 1)
+        own = jax.vmap(self._reset_keys[0])(_key(keys, 0))
+        return own if self.max_episode_steps is None else jnp.where(own_end, own, _key(keys, 1))
 
     def _step(self, keys: Any, before: PyTree, action: PyTree, cut: Any, params: PyTree) -> Outcome:
-        key = keys[0]
         # A copy of the containers, which a step may edit.
-        result = self._functions[0](key, jax.tree.map(lambda x: x, before), action, params)
+        result = self._functions[0](
+            _key(keys, 0), jax.tree.map(lambda x: x, before), action, params
+        )
         if len(result) != 6:
             expected = "(env_state, observation, reward, terminated, truncated, info)"
             raise TypeError(mistake("step", expected, f"{len(result)} values"))
@@ -155,7 +156,7 @@ class BatchedEnv:
         if isinstance(self.env.step, WrappedStep) and (cut is not None or self._resets_inside):
             # XLA shares the environment's work between the two calls.
             cut = None if cut is None else cut & ~(flags[0] | flags[1])
-            key, reset_key = jax.random.clone(key), keys[1] if self._resets_inside else None
+            key, reset_key = _key(keys, 0), _key(keys, 1) if self._resets_inside else None
             *later, _, _, _, info = self.env.step.step(key, before, action, params, cut, reset_key)
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")
         out = Outcome(later[0], later[1], env_state, observation, reward, flags[0], flags[1], info)
@@ -217,6 +218,11 @@ class BatchedEnv:
                     raise ValueError(mistake(path, expected, f"shape {shape}", fix))
                 leaves[i], axes[i] = jnp.moveaxis(x, axes[i], 0), 0
         return _Params(leaves, axes, partial(jax.tree.unflatten, structure))
+
+
+def _key(keys: jax.Array, which: int) -> jax.Array:
+    """The step's key (0) or the restart's (1), cloned so that JAX sees no reuse in reading both."""
+    return jax.random.clone(keys)[..., which]
 
 
 def _repeated(

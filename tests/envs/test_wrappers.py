@@ -180,8 +180,10 @@ def test_a_restart_shares_no_key_with_a_wrapper():
 
     steps = run(env.replace(step=step), 99)
     assert np.ptp(steps.observation[1:, :, 0][steps.truncated[:-1]]) > 0.08
-    with jax.debug_key_reuse(True):
-        run(sticky(cartpole()), 2, max_episode_steps=1), run(env, 2, max_episode_steps=1)
+    for made in (env, sticky(cartpole())):
+        collector = ja.envs.make_collector(made, LANES, max_episode_steps=1)
+        with jax.debug_key_reuse(True):
+            collector.collect(collector.init(jax.random.key(0)), random_policy(collector), None, 2)
 
 
 def test_a_gymnax_wrappers_attributes_are_current():
