@@ -137,7 +137,7 @@ def test_a_discount_that_flags_cannot_hold_is_kept_and_warned_of():
 @pytest.mark.parametrize(
     ("env", "options", "error", "message"),
     [
-        ("CartPole-v1", {}, TypeError, r"Brax.*PettingZoo.*found str.*ja\.envs\.Collector"),
+        ("CartPole-v1", {}, TypeError, r"Brax.*PettingZoo.*found str.*ja\.envs\.Env"),
         ([], {}, TypeError, "found list"),
         ([Clock()] * 2, {}, ValueError, "one twice"),
         ([Clock(), gymnasium.make("CartPole-v1")], {}, ValueError, r"env\[1\]'s observation_spec"),
