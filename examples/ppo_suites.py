@@ -88,7 +88,7 @@ class Choice:
 
     def sample(self, key, logits, scale):
         draw = jax.random.categorical(key, logits)
-        return draw, draw.astype(self.spec.dtype)
+        return draw, draw.astype(jax.dtypes.canonicalize_dtype(self.spec.dtype))
 
     def score(self, draw, logits, scale):
         """The draw's log-probability, and the entropy."""
