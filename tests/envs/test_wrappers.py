@@ -203,6 +203,18 @@ def test_a_gymnax_wrappers_attributes_are_current():
         assert (collector.collect(state, policy, None, 1)[2].reward == scaled.scale).all()
 
 
+def test_what_a_gymnax_override_carries_over_an_end_is_never_dropped():
+    class Carries(type(cartpole())):
+        def step(self, key, state, *args):
+            observation, later, *rest = super().step(key, state, *args)
+            return observation, later.replace(x=state.x), *rest
+
+    for env in (Carries(), nested(cartpole())):
+        with pytest.raises(TypeError, match=f"{type(env).__name__}.*pass a `restart`"):
+            run(rewrapped(env), 1)
+    assert (run(rewrapped(overridden(cartpole())), 30).reward == 2).all()
+
+
 def test_what_gymnax_cannot_be_trusted_with_is_named():
     env = cartpole()
     from gymnax.wrappers.purerl import GymnaxWrapper

@@ -72,19 +72,19 @@ def beneath(env: Any, package: str, names: tuple[str, ...], **methods: Any) -> A
 
     A subclass's overrides still run, and reach them through `super`.
     """
-    stock = _stock_class(env, package, names)
+    stock = stock_class(env, package, names)
     return variant(env, type(stock)(stock.__name__, (stock,), methods | {"__module__": package}))
 
 
 def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
     """`beneath`, for a wrapper whose other methods are then never called."""
-    for name, member in vars(_stock_class(wrapper, package, names)).items():
+    for name, member in vars(stock_class(wrapper, package, names)).items():
         if callable(member) and not name.startswith("__") and name not in (*methods, "render"):
             _refuse_if_overridden(wrapper, name, package, "Do that in a `restart` instead.")
     return beneath(wrapper, package, names, **methods)
 
 
-def _stock_class(env: Any, package: str, names: tuple[str, ...]) -> type:
+def stock_class(env: Any, package: str, names: tuple[str, ...]) -> Any:
     return next(cls for cls in type(env).__mro__ if _is_one_of(cls, package, names))
 
 

@@ -56,9 +56,10 @@ def adapt(env: Any) -> Env:
     reset, step = partial(_reset, env), partial(_step, wrappers, core)
     theirs = [x for x in stack if overrides(x, "step", "gymnax")]
     states = [jax.eval_shape(x.reset, jax.random.key(0), params)[1] for x in stack if theirs]
+    carries = bool(theirs) and _may_carry_state(core, states[-1], params, action_spec)
     holders = [
         type(x).__name__
-        for x in common.with_own_state(stack, states) + [core] * bool(_inner_envs(core))
+        for x in common.with_own_state(stack, states) + [core] * carries
         if not is_a(x, "gymnax", "LogWrapper", "StickyActionWrapper")
     ]
     # gymnax's own loop would skip an overridden `reset` after the first episode.
@@ -75,6 +76,26 @@ def adapt(env: Any) -> Env:
         params=params,
         observation_spec=observation_spec,
     )
+
+
+def _may_carry_state(core: Any, state: PyTree, params: PyTree, action_spec: PyTree) -> bool:
+    """Whether an overridden `step` gives another state than gymnax's own, as over an end it may."""
+    if not overrides(core, "step", "gymnax") or not is_a(core, "gymnax", "Environment"):
+        return bool(_inner_envs(core))
+    stock = common.stock_class(core, "gymnax", ("Environment",))
+    states: list[Any] = []
+
+    def noted(env: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock.step(env, *args, **kwargs)
+        states.append(jax.tree.leaves(result[1]))
+        return result
+
+    def step(*args: Any) -> None:
+        env = common.beneath(core, "gymnax", ("Environment",), step=noted)
+        states.append(jax.tree.leaves(env.step(*args, params)[1]))
+
+    jax.eval_shape(step, jax.random.key(0), state, specs.zero_spec_nest(action_spec))
+    return len(states) < 2 or list(map(id, states[-1])) != list(map(id, states[-2]))
 
 
 def _reset_key(step_key: jax.Array) -> jax.Array:
