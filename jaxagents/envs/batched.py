@@ -20,29 +20,13 @@ from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import resets
 from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
+from jaxagents.envs.outcome import Outcome
 from jaxagents.envs.resets import Resets
 
 _ONE_LANE = (
     "`step` sees one lane. If env_params hold a value for each lane, say which with "
     "env_params_axes."
 )
-
-
-class Outcome(NamedTuple):
-    """A step. `env_state` and `observation` are those to go on from, after any restart."""
-
-    env_state: PyTree
-    observation: PyTree
-    next_env_state: PyTree
-    next_observation: PyTree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
-    info: PyTree
-
-    @property
-    def ended(self) -> jax.Array:
-        return self.terminated | self.truncated
 
 
 class _Params(NamedTuple):
@@ -66,6 +50,17 @@ class BatchedEnv:
     env_params_axes: PyTree
     source: Source
     _reset_keys: list[Any] = dataclasses.field(default_factory=list, init=False)
+
+    @property
+    def action_spec(self) -> PyTree:
+        return self.env.action_spec
+
+    def keys(self, key: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+        policy_key, env_key = jax.random.split(jax.random.fold_in(key, count))
+        return policy_key, jax.random.split(env_key, (self.num_envs, 2))
+
+    def shown(self, env_state: PyTree) -> PyTree:
+        return env_state
 
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""

@@ -1,6 +1,6 @@
-"""The loop over a JAX environment: start, take steps, or play episodes to their ends."""
+"""The compiled loop over an environment: start, take steps, or play episodes to their ends."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,28 @@ from jaxagents.envs import evaluation
 from jaxagents.envs.base import CollectorState
 from jaxagents.envs.batched import BatchedEnv, cast_like
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.policy import act, first_timestep, next_timestep, with_env_state
+from jaxagents.envs.outcome import Outcome, steps_from
+from jaxagents.envs.policy import act, first_timestep, with_env_state
 from jaxagents.envs.policy_state import changed_leaves
 from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, from_fields
+
+
+class Lanes(Protocol):
+    """What `collect` needs of an environment, be it written in JAX or on the host."""
+
+    @property
+    def action_spec(self) -> PyTree: ...
+
+    def keys(self, key: jax.Array, count: jax.Array) -> tuple[jax.Array, Any]:
+        """The policy's key and the lanes', by step number, so it doesn't matter where calls end."""
+
+    def shown(self, env_state: PyTree) -> PyTree:
+        """What a policy sees of it."""
+
+    def advance(
+        self, keys: Any, env_state: PyTree, action: PyTree, elapsed: Any, params: PyTree, /
+    ) -> Outcome: ...
 
 
 def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
@@ -26,9 +44,9 @@ def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
     key, reset_key = jax.random.split(key)
     env_state, observation = env.start(jax.random.split(reset_key, env.num_envs), params)
     elapsed = jnp.zeros(env.num_envs, jnp.int32)
-    action = specs.zero_spec_nest(env.env.action_spec, (env.num_envs,))
+    action = specs.zero_spec_nest(env.action_spec, (env.num_envs,))
     later = jax.eval_shape(
-        lambda *x: env.advance(_keys(env, key, jnp.uint32(0))[1], *x),
+        lambda *x: env.advance(env.keys(key, jnp.uint32(0))[1], *x),
         *(env_state, action, elapsed, params),
     )
     # A scan's carry must have the dtypes that a step gives it.
@@ -40,7 +58,7 @@ def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
 
 
 def collect(
-    env: BatchedEnv,
+    env: Lanes,
     policy: Source,
     state: CollectorState,
     policy_state: PyTree,
@@ -59,13 +77,10 @@ def collect(
         return (*lanes, carry[-1]), row
 
     counts = state._count + jnp.arange(num_steps, dtype=jnp.uint32)
-    keys = jax.vmap(lambda count: _keys(env, state.key, count))(counts)
+    keys = jax.vmap(lambda count: env.keys(state.key, count))(counts)
     carry = (state.env_state, state.timestep, state._elapsed, policy_state)
     (env_state, timestep, elapsed, policy_state), rows = scan(step, carry, keys)
-    # These flags follow from the others. In the loop, each would cost a kernel a step.
-    ended = rows["terminated"] | rows["truncated"]
-    is_first = jnp.concatenate([state.timestep.is_first[None], ended[:-1]])
-    steps = from_fields(rows | {"is_first": is_first, "valid": jnp.ones_like(ended)})
+    steps = steps_from(state.timestep, rows)
     count = state._count + num_steps
     state = CollectorState(env_state, state.env_params, timestep, state.key, count, elapsed)
     leaves = jax.tree.leaves(policy_state)
@@ -85,9 +100,8 @@ def evaluate(
 
     def step(loop: Any) -> Any:
         count, carry, so_far = loop
-        keys = _keys(env, state.key, count)
+        keys = env.keys(state.key, count)
         carry, row = _step(env, state.env_params, policy, carry, keys)
-        row["valid"] = jnp.ones_like(row["terminated"])
         return vary_alike((count + 1, carry, evaluation.with_step(so_far, row, max_steps)))
 
     carry = (state.env_state, state.timestep, state._elapsed, policy_state)
@@ -121,7 +135,7 @@ def record(
         return jax.tree.unflatten(structures[0], leaves)
 
     def step(carry: Any, count: jax.Array) -> tuple[Any, Fields]:
-        carry, row = _step(env, state.env_params, policy, carry, _keys(env, state.key, count))
+        carry, row = _step(env, state.env_params, policy, carry, env.keys(state.key, count))
         row["next_observation"] = look(row.pop("next_env_state"))
         return carry, row | {"observation": None}
 
@@ -138,20 +152,13 @@ def record(
     return from_fields(rows | {"is_first": is_first, "valid": valid})
 
 
-def _keys(env: BatchedEnv, key: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The policy's key and the lanes', by step number, so it doesn't matter where calls end."""
-    policy_key, env_key = jax.random.split(jax.random.fold_in(key, count))
-    return policy_key, jax.random.split(env_key, (env.num_envs, 2))
-
-
-def _step(
-    env: BatchedEnv, params: PyTree, policy: Source, carry: Any, keys: Any
-) -> tuple[Any, Fields]:
+def _step(env: Lanes, params: PyTree, policy: Source, carry: Any, keys: Any) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
-    seen = with_env_state(timestep, env_state)
-    policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.env.action_spec)
+    seen = with_env_state(timestep, env.shown(env_state))
+    policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.action_spec)
     out = env.advance(keys[1], env_state, action, elapsed, params)
-    row = out._asdict() | {"observation": timestep.observation, "action": action, "extras": extras}
-    env_state, ended = row.pop("env_state"), out.ended
-    timestep = next_timestep(out.observation, ended, timestep.valid, action, out.reward, out.info)
-    return (env_state, timestep, jnp.where(ended, 0, elapsed + 1), policy_state), row
+    own = {"observation": timestep.observation, "action": action, "extras": extras}
+    row = out.results() | own | {"next_env_state": out.next_env_state}
+    if elapsed is not None:  # A host environment keeps its own time.
+        elapsed = jnp.where(out.ended, 0, elapsed + 1)
+    return (out.env_state, out.timestep(action), elapsed, policy_state), row

@@ -71,7 +71,7 @@ def with_step(so_far: Tally, row: Fields, max_steps: Any) -> Tally:
     """Adds one row of steps to the episode that each lane is in."""
     xp = namespace(so_far.valid)
     current = xp.arange(len(so_far.valid))[:, None] == so_far.valid.sum(0)[None]
-    current &= (row["valid"] & playing(so_far, max_steps))[None]
+    current &= (playing(so_far, max_steps) & row.get("valid", True))[None]
     reward, ended, info = jax.tree.map(
         lambda x: xp.broadcast_to(x, (len(current), *x.shape)),
         (row["reward"], row["terminated"] | row["truncated"], row["info"]),

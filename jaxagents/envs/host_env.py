@@ -10,7 +10,9 @@ import jax
 import numpy as np
 
 from jaxagents import specs
+from jaxagents._core.arrays import as_real
 from jaxagents._core.casts import cast
+from jaxagents._core.checks import check_like, check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.flags import as_flags
 from jaxagents._core.types import PyTree
@@ -19,6 +21,7 @@ Leaves = list[np.ndarray]
 Infos = Callable[[int], Any]  # Gives one lane's info, which is seldom wanted.
 Result = tuple[PyTree, Any, Any, Any, Any]  # Observation, reward, terminated, truncated, info.
 
+_BOOL = np.dtype(bool)
 _SPACE = "Make the environment give what its space declares."
 
 
@@ -35,9 +38,6 @@ class Layout:
         self._names = [path for path, _ in named_leaves(spec, name, specs.is_spec)]
         # By key or place, so that any kind of mapping or sequence will do.
         self._getters = [list(map(_getter, path)) for path, _ in pairs]
-
-    def empty(self, *rows: int) -> Leaves:
-        return [np.empty(rows + s, d) for s, d in zip(self.shapes, self.dtypes, strict=True)]
 
     def nest(self, leaves: Iterable[Any]) -> PyTree:
         return self._structure.unflatten(leaves)
@@ -105,12 +105,12 @@ def snapshot(value: Any) -> Any:
     return jax.tree.map(snapshot, value, is_leaf=lambda child: child is not value)
 
 
-def end_flags(terminated: Any, truncated: Any, count: int) -> np.ndarray:
-    """Both flags of `count` lanes, as a `[2, count]` array of booleans."""
+def end_flags(terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, ...]:
+    """Both flags of `count` lanes, as booleans."""
     try:
-        flags = np.array((terminated, truncated))
-        if flags.dtype == bool and flags.shape == (2, count):
-            return flags
+        died, cut = np.asarray(terminated), np.asarray(truncated)
+        if died.dtype is cut.dtype is _BOOL and died.shape == cut.shape == (count,):
+            return died, cut
     except ValueError:
         pass
     rows = []
@@ -119,8 +119,61 @@ def end_flags(terminated: Any, truncated: Any, count: int) -> np.ndarray:
         if each.shape != (count,) or any(map(np.ndim, each)):
             found = shapes_of(given) if each.ndim else "one for all"
             raise ValueError(mistake(name, "one flag a lane, of shape ()", found))
-        rows.append(as_flags(np.asarray(given), name))
-    return np.array(rows)
+        rows.append(np.asarray(as_flags(np.asarray(given), name)))
+    return tuple(rows)
+
+
+def as_rewards(given: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """All lanes' rewards, which must have `shape` if that is known."""
+    name = "the environment's reward"
+    try:
+        rewards = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(mistake(name, "one shape in all lanes", shapes_of(given))) from error
+    if rewards.dtype.kind not in "biuf":
+        as_real(rewards, name)
+    if rewards.shape == shape:
+        return rewards
+    if rewards.shape[1:] == (1,):
+        due = "a number, or several"
+        raise ValueError(mistake(name, due, "shape (1,) in a lane", "Return reward[0]."))
+    if shape is not None:
+        fix = "Give one number a lane, or declare several in a reward_space or reward_spec."
+        raise ValueError(mistake(name, f"shape {shape} over its lanes", rewards.shape, fix))
+    return rewards
+
+
+def kept_of(info_fn: Callable[[Any], PyTree], info: Any) -> PyTree:
+    """`info_fn(info)`, for the info of a step."""
+    try:
+        return info_fn(info)
+    except KeyError as error:
+        found = f"no {error} in an info with the keys {list(info)}"
+        fix = f"Give a default for the steps that lack it: info.get({error}, 0.0)."
+        raise ValueError(mistake("info_fn", "keys that every step has", found, fix)) from error
+
+
+def keep_info(own: PyTree, kept: PyTree, columns: list[tuple[str, np.ndarray]], lane: int) -> None:
+    """Writes one lane's `info_fn(info)` into `kept`, whose named leaves are the `columns`."""
+    like = "its result on a reset's info"
+    if not same_structure(own, kept):
+        check_like(own, "info_fn(info)", kept, like)
+    for (path, column), given in zip(columns, jax.tree.leaves(own), strict=True):
+        leaf = np.asarray(given)
+        if leaf.dtype.kind in "OSU":
+            raise TypeError(mistake(path, "numbers", f"{given!r:.80}"))
+        check_shape(leaf, path, column.shape[1:], like)
+        column[lane] = cast(leaf, column.dtype, path, f"Make {like} a float too.")
+
+
+def refuse_drawing(env: "HostEnv") -> None:
+    """On another thread, a window may crash the process, and MuJoCo draws blank pictures."""
+    for each in env.given:
+        mode = getattr(each, "render_mode", None)
+        if mode == "human" or (mode and hasattr(layers_of(each)[-1], "mujoco_renderer")):
+            due, found = "an environment that XLA's threads can step", f"render_mode={mode!r}"
+            fix = "It draws only on its own thread. Leave that out, or call collect outside jit."
+            raise ValueError(mistake("collect", due, found, fix))
 
 
 def layers_of(env: Any) -> list[Any]:
@@ -150,8 +203,12 @@ class HostEnv(Protocol):
     def declares_reward_axes(self) -> bool:
         """Whether some layer says that a reward is more than one number."""
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
-        """Corrects the last step's `row` and the next, which assume filler after every end."""
+    @property
+    def given(self) -> list[Any]:
+        """The user's environments that run in this process."""
+
+    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the last step was real, as was `expected`, and where the next one should be."""
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]: ...
 
@@ -231,8 +288,8 @@ class EnvList:
     def declares_reward_axes(self) -> bool:
         return any(env.declares_reward_axes for env in self._envs)
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
-        """It has none."""
+    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return expected, expected
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]:
         results = [env.reset(seed + lane) for lane, env in enumerate(self._envs)]

@@ -1,45 +1,34 @@
-"""The loop over an environment that runs on the host, with the policy alone compiled."""
+"""`HostCollector`: steps from an environment that runs on the host, eagerly or under a trace."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
-from jaxagents._core.errors import mistake, require_concrete, static_int
+from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
 from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.compiling.programs import Programs
-from jaxagents.envs import evaluation
+from jaxagents._core.unstable import is_tracing
+from jaxagents.compiling.programs import Programs, Source
+from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.host_actor import Actor, compile_policy
-from jaxagents.envs.host_env import EnvList, HostEnv, snapshot
-from jaxagents.envs.host_rollout import Rollout, fields, kept_of, reward_shape
-from jaxagents.envs.policy import Policy, TimeStep, first_timestep, policy_programs
-from jaxagents.history.fields import FLAGS, Fields
-from jaxagents.history.steps import Steps, from_fields
-
-_TRACEABLE = "Jit the update alone, or use a JAX environment with ja.envs.Collector."
-_STALE = (
-    "The environment has moved on, and its own state is in no checkpoint. Pass the state that "
-    "this collector last returned, or call init, as after restoring one. To evaluate, use a "
-    "collector and an environment of its own."
-)
-# The collector that last reset each environment, by the environment's identity.
-_USERS: "weakref.WeakValueDictionary[int, HostCollector]" = weakref.WeakValueDictionary()
-# For small arrays, this is several times as quick as `jax.device_put`.
-_to_device = jax.jit(lambda tree: tree)
-_to_steps = jax.jit(lambda *arrays: Steps._unchecked(fields(*arrays)))
+from jaxagents.envs.host_env import EnvList, HostEnv, refuse_drawing
+from jaxagents.envs.host_lanes import Format, HostLanes, TracedLanes, wait_for_programs
+from jaxagents.envs.interrupts import CTRL_C
+from jaxagents.envs.outcome import steps_from
+from jaxagents.envs.policy import Policy, TimeStep, act, policy_programs
+from jaxagents.envs.policy_state import Carried, changed_leaves, split
+from jaxagents.history.fields import Fields
+from jaxagents.history.steps import Steps
 
 
 @pytree
@@ -50,7 +39,7 @@ class HostState(CollectorState):
     env_state: None = dataclasses.field(default=None, init=False)
     env_params: None = dataclasses.field(default=None, init=False)
     _elapsed: None = dataclasses.field(default=None, init=False, repr=False)
-    _stamp: int  # Equal to the collector's while this is its latest state.
+    _stamp: Any  # Equal to the lanes' while this is its latest state.
 
     _child_names: ClassVar[Any] = ["timestep", "key", "_count", "_stamp"]
 
@@ -60,6 +49,7 @@ class HostState(CollectorState):
         return dataclasses.replace(self, **changes)
 
     def _flatten(self) -> tuple[list[Any], None]:
+        CTRL_C.forget()  # A state is flattened whenever a program is about to start from it.
         return [self.timestep, self.key, self._count, self._stamp], None
 
     @classmethod
@@ -68,7 +58,7 @@ class HostState(CollectorState):
 
 
 class HostCollector(BaseCollector):
-    """Collects from an environment that runs on the host. Host only.
+    """Collects from an environment that runs on the host. Only `collect` can be traced.
 
     `info_fn` sees one lane's info. It is first tried on a reset's, to learn its shapes. If that
     lacks a key, or the environment declares a reward with axes, `init` takes one step and resets
@@ -76,51 +66,45 @@ class HostCollector(BaseCollector):
     """
 
     def __init__(self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None) -> None:
-        self._env, self._info_fn, self._stamp = env, info_fn, 0
-        self._observation: PyTree = None  # The latest, to recognise another collector's state.
+        self._lanes = HostLanes(env, info_fn)
         self.num_envs, self.agents, self.action_spec = env.num_envs, env.agents, env.action_spec
 
     @property
     def observation_spec(self) -> PyTree:
         """One lane's observation."""
-        return self._env.observation_spec
+        return self._lanes.env.observation_spec
 
     def init(self, key: jax.Array, env_params: PyTree = None) -> HostState:
-        """Resets every lane, with a seed drawn from `key`."""
-        require_concrete(key, type(self).__name__, _TRACEABLE)
+        """Resets every lane, with a seed drawn from `key`. Host only."""
+        if is_tracing():
+            subject = "A host collector's init, evaluate or record is host only"
+            fix = "Call it outside, and trace collect alone."
+            raise TypeError(mistake(subject, "eager code", "a trace", fix))
         _require_none(env_params, "env_params")
         key, seed_key = jax.random.split(as_key(key, "key"))
-        seed = int(jax.random.randint(seed_key, (), 0, 2**30, jnp.int32))
-        for user in {self, *(_USERS.get(id(part), self) for part in self._env.parts)}:
-            user._stamp += 1
-        _USERS.update({id(part): self for part in self._env.parts})
-        action = specs.zero_spec_nest(self.action_spec, (self.num_envs,))
-        observation, infos = self._env.reset(seed)
-        shape = (self.num_envs, *[len(self.agents)] * (len(self.agents) > 1))
-        info, needs_step = None, self._env.declares_reward_axes
-        try:
-            info = snapshot(self._info_fn(infos(0))) if self._info_fn else None
-        except KeyError:
-            needs_step = True
-        if needs_step:  # Only a step tells the reward's shape, which a wrapper may have changed.
-            legal = self._env.actions.native(jax.tree.leaves(specs.clip(self.action_spec, action)))
-            _, _, rewards, _, _, infos = self._env.step(legal)
-            shape = (self.num_envs, *reward_shape(rewards)[1:])
-            info = snapshot(kept_of(self._info_fn, infos(0))) if self._info_fn else None
-            observation, _ = self._env.reset(seed)
-        info = jax.tree.map(lambda x: np.stack([x] * self.num_envs), as_arrays(info, "info"))
-        observation = self._env.observations.nest(map(np.array, observation))
-        reward = jnp.zeros(shape, float)
-        timestep = first_timestep(observation, action, reward, info)
-        return self._state(jax.device_get(timestep), key, 0)
+        timestep, stamp = self._lanes.reset(
+            int(jax.random.randint(seed_key, (), 0, 2**30, "int32"))
+        )
+        return HostState(timestep, key, np.uint32(0), np.uint32(stamp))
 
     def collect(
         self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
     ) -> tuple[HostState, Tree, Steps]:
-        """As `Collector.collect`."""
-        actor = self._actor(state, policy, policy_state)
-        state, rollout = self._run(state, actor, static_int(num_steps, "num_steps", 1))
-        return state, actor.state.hand_back(), _to_steps(*rollout)
+        """As `Collector.collect`. Under a trace, the compiled loop calls back for each step."""
+        if not isinstance(state, HostState):
+            due = "that of a host collector's init or collect"
+            raise ValueError(mistake("state", due, type(state).__name__))
+        num_steps, carried = static_int(num_steps, "num_steps", 1), Carried(policy_state)
+        played = self._programs.of(policy, (state.key, policy_state))
+        if is_tracing():
+            _refuse_shard_map()
+            refuse_drawing(self._lanes.env)
+            CTRL_C.start()
+            later, changed, steps = played.compiled(state, carried.plain, num_steps)
+            carried.update(changed)
+        else:
+            later, steps = played.eager(state, carried, num_steps)
+        return later, carried.hand_back(), steps
 
     def evaluate(
         self,
@@ -137,13 +121,12 @@ class HostCollector(BaseCollector):
         check_lanes(num_envs, self.num_envs)
         max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
         state = self.init(key, env_params)
-        actor = self._actor(state, policy, policy_state)
-        so_far = evaluation.no_episodes(state.timestep, episodes)
+        rows = self._rows(state, policy, policy_state)
+        so_far = evaluation.no_episodes(jax.device_get(state.timestep), episodes)
         while evaluation.playing(so_far, max_steps).any():
-            state, row = self._one_row(state, actor)
-            so_far = evaluation.with_step(so_far, row, max_steps)
+            so_far = evaluation.with_step(so_far, next(rows), max_steps)
         evaluation.warn_if_cut(so_far.result(), max_steps)
-        return _to_device(so_far.result())
+        return jax.device_put(so_far.result())
 
     def record(
         self,
@@ -156,12 +139,11 @@ class HostCollector(BaseCollector):
         env_params: PyTree = None,
     ) -> Steps:
         """As `Collector.record`, with `view(env)` for one environment of a list. It resets them."""
-        if not isinstance(env := self._env, EnvList):
+        if not isinstance(env := self._lanes.env, EnvList):
             fix = "A vector hides its lanes. Make a collector from a list: [make(), make()]."
             raise ValueError(mistake("record", "single environments", "a vector", fix))
         max_steps = static_int(max_steps, "max_steps", 1)
-        state = self.init(key, env_params)
-        actor = self._actor(state, policy, policy_state)
+        played = self._rows(self.init(key, env_params), policy, policy_state)
         playing, rows = np.ones(self.num_envs, bool), list[Fields]()
         views: list[list[PyTree]] = [[] for _ in playing]
 
@@ -174,9 +156,8 @@ class HostCollector(BaseCollector):
         try:
             # Lanes that have ended play on unseen, so the policy meets what it does in `evaluate`.
             while playing.any() and len(rows) < max_steps:
-                state, row = self._one_row(state, actor)
-                del row["observation"], row["next_observation"]
-                rows.append(mask(playing, row))
+                row = next(played) | {"valid": playing, "is_first": playing & (not rows)}
+                rows.append(mask(playing, row | {"next_observation": None}))
                 playing &= ~(row["terminated"] | row["truncated"])
         finally:
             del env.watch
@@ -187,56 +168,114 @@ class HostCollector(BaseCollector):
 
     def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
         """As `Collector.steps_spec`. It takes no step."""
-
-        def row(now: TimeStep, policy_state: PyTree) -> Steps:
-            compiled = self._programs.of(policy, now)
-            action, extras = Actor(compiled, policy_state, state.key)(0, _arguments(now))
-            own: Fields = dict.fromkeys(FLAGS, now.valid)
-            own |= dict.fromkeys(("observation", "next_observation"), now.observation)
-            own |= dict(action=action, reward=now.previous_reward, extras=extras, info=now.info)
-            return from_fields(jax.tree.map(lambda x: x[None], own))
-
-        return jax.eval_shape(row, state.timestep, policy_state)
+        collect = self._programs.of(policy, (state.key, policy_state)).compiled
+        return collect.eval_shape(state, split(policy_state)[0], 1)[2]
 
     @cached_property
-    def _programs(self) -> Programs[Any]:
-        return policy_programs(partial(compile_policy, self.action_spec))
+    def _programs(self) -> "Programs[_Played]":
+        return policy_programs(partial(_Played, self._lanes))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_programs"}
 
-    def _actor(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Actor:
-        require_concrete((state.key, policy_state), type(self).__name__, _TRACEABLE)
-        stamp = state._stamp if isinstance(state, HostState) else None
-        if stamp != self._stamp or not self._stands_at(state.timestep.observation):
-            raise ValueError(mistake("state", "this collector's latest", "another", _STALE))
-        return Actor(self._programs.of(policy, None), policy_state, state.key)
+    def _rows(self, state: HostState, policy: Policy, policy_state: PyTree) -> Iterator[Fields]:
+        """Rows without end. The next one overwrites their arrays."""
+        for extras in self._programs.of(policy, None).play(state, Carried(policy_state)):
+            outcome, action = self._lanes.record
+            yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
-    def _run(self, state: CollectorState, actor: Actor, num_steps: int) -> tuple[HostState, Any]:
-        now = state.timestep
-        chosen = actor(state._count, _arguments(now))
-        rollout = Rollout(self._env, self._info_fn, now, num_steps)  # Made while the policy runs.
-        for row in range(num_steps):
-            if row:
-                chosen = actor(state._count + row, rollout.timestep)
-            self._stamp += 1  # Only now, so that a policy's error leaves the state good.
-            rollout.step(*chosen)
-        timestep, arrays = rollout.finish()
-        return self._state(timestep, state.key, state._count + num_steps), arrays
 
-    def _one_row(self, state: HostState, actor: Actor) -> tuple[HostState, Fields]:
-        state, rollout = self._run(state, actor, 1)
-        return state, jax.tree.map(lambda x: x[0], fields(*rollout))
+class _Played:
+    """The two loops over one environment with one policy."""
 
-    def _state(self, timestep: TimeStep, key: jax.Array, count: int) -> HostState:
-        self._observation = timestep.observation
-        return HostState(timestep, key, count, self._stamp)
+    def __init__(self, lanes: HostLanes, policy: Source) -> None:
+        self._lanes = lanes
+        self._key: jax.Array | None = None
+        self.compiled = jax.jit(partial(_compiled, lanes, policy), static_argnums=2)
+        one_act = partial(_act, policy, lanes.env.action_spec)
+        self._act = lru_cache(32)(lambda *static: jax.jit(partial(one_act, *static)))
 
-    def _stands_at(self, observation: PyTree) -> bool:
-        if observation is self._observation or self._observation is None:
-            return True
-        pairs = zip(*map(jax.tree.leaves, (observation, self._observation)), strict=False)
-        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+    def eager(self, state: HostState, carried: Carried, num_steps: int) -> tuple[HostState, Steps]:
+        lanes, extras = self._lanes, []
+        steps = self.play(state, carried)
+        records = np.empty((num_steps + 1, len(lanes.data)), np.uint8)
+        records[0] = lanes.data
+        for record in records[1:]:
+            extras.append(next(steps))
+            record[:] = lanes.data
+        stacked = None if extras[0] is None else jax.tree.map(lambda *x: np.array(x), *extras)
+        lanes.timestep, rollout = _rollout(lanes.format, records, stacked)
+        count, stamp = ((int(x) + num_steps) % 2**32 for x in (state._count, state._stamp))
+        return HostState(lanes.timestep, state.key, np.uint32(count), np.uint32(stamp)), rollout
+
+    def play(self, state: HostState, carried: Carried) -> Iterator[PyTree]:
+        """Each `next` takes a step on this thread, and gives the policy's extras."""
+        wait_for_programs()
+        self._lanes.go_on_from(state.timestep, int(state._stamp))
+        if state.key is not self._key:  # Reading a key takes as long as a step.
+            self._words = jax.random.key_data(state.key).tolist()
+            self._key, self._kind = state.key, jax.random.key_impl(state.key)
+        return self._steps(int(state._count), int(state._stamp), carried)
+
+    def _steps(self, count: int, stamp: int, carried: Carried) -> Iterator[PyTree]:
+        lanes, program = self._lanes, None
+        while True:
+            program = program or self._act(lanes.format, self._kind, carried.structure)
+            words = np.array([*self._words, count % 2**32], np.uint32)
+            # A copy, since JAX may still be reading the array while the step overwrites it.
+            changed, rebuilt, action, extras = program(carried.leaves, words, lanes.data.copy())
+            carried.update(changed)
+            if rebuilt:
+                carried.hold(*rebuilt)
+                program = None
+            with lanes.lock:
+                lanes.step(stamp, action)
+                count, stamp = count + 1, lanes.stamp
+            yield extras
+
+
+def _compiled(
+    lanes: HostLanes, policy: Source, state: HostState, policy_state: PyTree, num_steps: int
+) -> tuple[HostState, dict[int, jax.Array], Steps]:
+    env = TracedLanes(lanes, state.timestep, state._stamp)
+    count = jnp.asarray(state._count, jnp.uint32)
+    start = CollectorState(env.first_state, None, state.timestep, state.key, count, None)
+    end, changed, steps = compiled_loop.collect(env, policy, start, policy_state, num_steps)
+    return HostState(end.timestep, end.key, end._count, end.env_state), changed, steps
+
+
+def _act(
+    policy: Source,
+    action_spec: PyTree,
+    format: Format,
+    kind: Any,
+    structure: Any,
+    leaves: list[Any],
+    words: jax.Array,
+    record: jax.Array,
+) -> Any:
+    """The policy's part of an eager step. `words` are the key's data, and then the step's count."""
+    key, _ = TracedLanes.keys(jax.random.wrap_key_data(words[:-1], impl=kind), words[-1])
+    timestep = format.unpack(record).timestep()
+    after, action, extras = act(policy, structure.unflatten(leaves), timestep, key, action_spec)
+    if jax.tree.structure(after) != structure:
+        return {}, (after,), jax.tree.leaves(action), extras
+    return changed_leaves(leaves, after), (), jax.tree.leaves(action), extras
+
+
+@partial(jax.jit, static_argnums=0)
+def _rollout(format: Format, records: jax.Array, extras: PyTree) -> tuple[TimeStep, Steps]:
+    """Where the lanes end, and their steps. The first record is the one before those."""
+    start, end = (format.unpack(records[row]).timestep() for row in (0, -1))
+    before, (outcome, action) = format.unpack(records[:-1]), format.unpack(records[1:])
+    own = {"observation": before.outcome.observation, "action": action, "extras": extras}
+    return end, steps_from(start, outcome.results() | own)
+
+
+def _refuse_shard_map() -> None:
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        fix = "Collect outside it, and shard the steps."
+        raise ValueError(mistake("collect", "one use of a host environment", "a shard_map", fix))
 
 
 def check_lanes(num_envs: int | None, lanes: int) -> None:
@@ -280,9 +319,3 @@ def _film(views: list[list[PyTree]], length: int) -> PyTree:
         return frames
 
     return jax.tree.map(film, *every)
-
-
-def _arguments(now: TimeStep) -> tuple[Any, ...]:
-    """What `next_timestep` makes `now` from."""
-    before = (now.previous_action, now.previous_reward, now.info)
-    return now.observation, now.is_first, now.valid, *before

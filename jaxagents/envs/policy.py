@@ -11,7 +11,6 @@ import numpy as np
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake
-from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.compiling.programs import Compiled, Programs, Source
@@ -79,11 +78,6 @@ def first_timestep(observation: PyTree, action: PyTree, reward: Any, info: PyTre
     """The start of every lane. The last three arguments give shapes and dtypes alone."""
     before = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (action, reward, info))
     return TimeStep(observation, jnp.ones(len(reward), bool), jnp.ones(len(reward), bool), *before)
-
-
-def next_timestep(observation: PyTree, is_first: Any, valid: Any, *before: PyTree) -> TimeStep:
-    """`before` is the last step's action, reward and info."""
-    return TimeStep(observation, is_first, valid, *mask(~is_first, before))
 
 
 def policy_programs(build: Callable[[Source], Compiled]) -> Programs[Compiled]:

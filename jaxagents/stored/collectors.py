@@ -1,8 +1,10 @@
-"""Format 2's pickles of a JAX collector, which held its adapter's functions and not an `Env`."""
+"""Collectors as earlier formats pickled them."""
 
 from typing import Any
 
 from jaxagents.envs import Env, adapt
+from jaxagents.envs.host_lanes import HostLanes
+from jaxagents.envs.suites import gymnasium
 from jaxagents.envs.suites.common import layers
 
 
@@ -14,7 +16,19 @@ class Game:
     def step(self) -> None: ...
 
 
+def upgrade_host(fields: dict[str, Any]) -> dict[str, Any]:
+    """Until format 3, the collector stepped the environment itself. Format 1 had no adapter."""
+    if "_lanes" in fields:
+        return fields
+    env, info_fn = fields["_env"], fields["_info_fn"]
+    if "_mode" in fields:
+        env = gymnasium.Vector(env, info_fn is not None)
+    lanes = HostLanes(env, info_fn, fields["_stamp"])
+    return {"_lanes": lanes} | {x: getattr(env, x) for x in ("num_envs", "agents", "action_spec")}
+
+
 def upgrade(fields: dict[str, Any]) -> dict[str, Any]:
+    """In format 2, a JAX collector held its adapter's functions and not an `Env`."""
     if "_options" in fields:
         return fields
     old = fields["_env"]

@@ -52,14 +52,6 @@ def _priorities(fields: Stored) -> Stored:
     return fields | {"exponent": exponent}
 
 
-def _gymnasium_collector(fields: Stored) -> Stored:
-    """Format 1 held the environment without its adapter."""
-    fields = {"agents": (), "_observation": None} | fields
-    if fields.pop("_mode", None) is not None:
-        fields["_env"] = gymnasium.Vector(fields["_env"], fields["_info_fn"] is not None)
-    return fields
-
-
 def _vector(fields: Stored) -> Stored:
     return {"_keeps_info": True} | fields
 
@@ -98,7 +90,6 @@ STATES: dict[type, Callable[[Stored], Stored]] = {
 # Those whose change only a pickle can show.
 OBJECTS: dict[type, Callable[[Stored], Stored]] = {
     Priorities: _priorities,
-    gymnasium.GymnasiumCollector: _gymnasium_collector,
     gymnasium.Vector: _vector,
     gymnasium.Single: _single,
     dm_env.Single: _single,

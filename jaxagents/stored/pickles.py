@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxagents._core.pytrees import serializable
 from jaxagents.envs import Collector
+from jaxagents.envs.host_loop import HostCollector
 from jaxagents.stored import collectors, layouts
 
 # A name that several of these export pickles under the first.
@@ -68,6 +69,7 @@ def install() -> None:
     for cls, upgrade in (layouts.STATES | layouts.OBJECTS).items():
         _upgrade_on_load(cls, upgrade)
     _upgrade_on_load(Collector, collectors.upgrade)
+    _upgrade_on_load(HostCollector, collectors.upgrade_host)
     for cls, upgrade in layouts.STATES.items():
         serializable(cls, upgrade)
 

@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.envs import scripted
+from tests.envs import scripted, ways
 
 LENGTHS = (2, 1, 3)
 MODES = ("NextStep", "SameStep", "Disabled")
 KINDS = ["generic", "gymnax", *(f"sync-{mode}" for mode in MODES)]
 KINDS += [pytest.param(f"async-{mode}", marks=pytest.mark.slow) for mode in MODES]
+pytestmark = pytest.mark.parametrize("way", ways.WAYS)
 
 
 def keep(info):
-    return jnp.asarray(info["twice"], jnp.float32)
+    return 1.0 * info["twice"]
 
 
 @pytest.fixture(params=KINDS, scope="module")
@@ -58,8 +59,9 @@ def policy(calls, timestep, key):
 
 
 @pytest.mark.parametrize("terminates", [True, False])
-def test_the_valid_transitions_are_the_script(collector, terminates):
-    _, calls, steps = collector.collect(start(collector, terminates), policy, jnp.int32(0), 12)
+def test_the_valid_transitions_are_the_script(collector, way, terminates):
+    state = start(collector, terminates)
+    _, calls, steps = ways.collect(way, collector, state, policy, jnp.int32(0), 12)
     assert calls == 12
     assert ja.specs.contains(collector.observation_spec, steps.observation).all()
     s = jax.device_get(steps)
@@ -86,8 +88,8 @@ def test_the_valid_transitions_are_the_script(collector, terminates):
         assert set(episodes.lengths[episodes.valid[:, lane], lane].tolist()) == {length}
 
 
-def test_the_policy_sees_the_step_before_but_not_the_episode_before(collector):
-    _, _, steps = collector.collect(start(collector), policy, jnp.int32(0), 12)
+def test_the_policy_sees_the_step_before_but_not_the_episode_before(collector, way):
+    _, _, steps = ways.collect(way, collector, start(collector), policy, jnp.int32(0), 12)
     seen = steps.extras["seen"]
     chex.assert_trees_all_equal(
         (seen.observation, seen.is_first, seen.valid),
@@ -103,20 +105,21 @@ def test_the_policy_sees_the_step_before_but_not_the_episode_before(collector):
     assert len(np.unique(steps.extras["noise"])) == 36
 
 
-def test_it_does_not_matter_where_calls_end(collector):
+def test_it_does_not_matter_where_calls_end(collector, way):
     _, _, whole = collector.collect(start(collector), policy, jnp.int32(0), 12)
     chex.clear_trace_counter()
     once = chex.assert_max_traces(policy, 1)
     state, calls, parts = start(collector), jnp.int32(0), []
+    one_step = ways.compiled(way, lambda state, calls: collector.collect(state, once, calls, 1))
     for _ in range(12):
-        state, calls, steps = collector.collect(state, once, calls, 1)
+        state, calls, steps = one_step(state, calls)
         parts.append(steps)
     chex.assert_trees_all_equal(jax.tree.map(lambda *x: jnp.concatenate(x), *parts), whole)
 
 
 @pytest.mark.parametrize("action", [np.ones(3, np.float32), np.ones((3, 1), np.int32), np.int32(1)])
-def test_a_wrong_action_is_named_and_costs_nothing(collector, action):
+def test_a_wrong_action_is_named_and_costs_nothing(collector, way, action):
     state = start(collector)
     with pytest.raises(ValueError, match=r"action: expected int32\[3\]"):
-        collector.collect(state, lambda *_: (None, action, None), None, 2)
+        ways.collect(way, collector, state, lambda *_: (None, action, None), None, 2)
     assert collector.collect(state, policy, jnp.int32(0), 12)[2].is_first[0].all()

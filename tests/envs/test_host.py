@@ -10,6 +10,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.envs.base import BaseCollector, CollectorState
+from tests.envs import ways
 
 gymnasium = pytest.importorskip("gymnasium")
 KEY, Sync, wrappers = jax.random.key(0), gymnasium.vector.SyncVectorEnv, gymnasium.wrappers.vector
@@ -45,9 +46,9 @@ def zeros(state, timestep, key):
     return state, jnp.zeros(len(timestep.valid), int), None
 
 
-def run(env, rows=8, **options):
+def run(env, rows=8, way="eager", **options):
     collector = ja.envs.make_collector(env, **options)
-    return jax.device_get(collector.collect(collector.init(KEY), zeros, None, rows)[2])
+    return jax.device_get(ways.collect(way, collector, collector.init(KEY), zeros, None, rows)[2])
 
 
 @pytest.mark.parametrize("mode", ["list", *MODES, *(f"{mode} as lists" for mode in MODES[:2])])
@@ -301,9 +302,39 @@ def test_a_reward_may_have_an_axis():
         ((4, {}), r"info_fn.*no 't'.*info\.get\('t'"),
     ],
 )
-def test_one_lanes_wrong_result_is_named(change, message):
+@pytest.mark.parametrize("way", ways.WAYS[:2])
+def test_one_lanes_wrong_result_is_named(change, message, way):
+    with pytest.raises(ways.error(way), match=message):
+        run([Copying(), Changed(*change)], way=way, info_fn=lambda info: info["t"])
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "message"),
+    [(1, 1.0, r"reward: expected shape \(2,\)"), (2, np.True_, "terminated: expected one flag")],
+)
+def test_one_result_for_all_lanes_is_not_spread_over_them(index, value, message):
+    class Lumping(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            results = list(self.env.step(actions))
+            if results[0]["t"][0] == 2:
+                results[index] = value
+            return tuple(results)
+
     with pytest.raises(ValueError, match=message):
-        run([Copying(), Changed(*change)], info_fn=lambda info: info["t"])
+        run(Lumping(Sync([Copying] * 2)))
+
+
+@pytest.mark.parametrize("way", ways.WAYS[:2])
+def test_no_filler_follows_an_end_that_only_a_wrapper_makes(way):
+    class LosesALife(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            seen, reward, terminated, *rest = self.env.step(actions)
+            return seen, reward, terminated | (seen["t"][:, 0] == 1), *rest
+
+    steps = run(LosesALife(Sync([Copying])), 5, way)
+    assert steps.valid[:, 0].tolist() == [1, 1, 1, 0, 1]
+    assert steps.terminated[:, 0].tolist() == [1, 0, 1, 0, 1]
+    assert steps.is_first[:, 0].tolist() == [1, 1, 0, 0, 1]
 
 
 def test_what_is_wrong_from_the_first_step_is_named():

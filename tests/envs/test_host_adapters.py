@@ -4,12 +4,14 @@ import enum
 import os
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxagents as ja
+from tests.envs import ways
 
 pytestmark = [pytest.mark.suites, pytest.mark.lenient]
 gymnasium = pytest.importorskip("gymnasium")
@@ -18,13 +20,16 @@ SEED = int(jax.random.randint(jax.random.split(KEY)[1], (), 0, 2**30))
 os.environ.setdefault("MUJOCO_GL", "disable")
 
 
-def run(env, rows, policy=None, calls=1, **options):
+def run(env, rows, policy=None, calls=1, way="eager", **options):
     collector = ja.envs.make_collector(env, **options)
     action = ja.specs.zero_spec_nest(collector.action_spec, (collector.num_envs,))
     policy = policy or (lambda *_: (None, action, None))
     state, parts = collector.init(KEY), []
+    collect = ways.compiled(
+        way, lambda state: collector.collect(state, policy, None, rows // calls)
+    )
     for _ in range(calls):
-        state, _, steps = collector.collect(state, policy, None, rows // calls)
+        state, _, steps = collect(state)
         parts.append(jax.device_get(steps))
     return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
@@ -47,6 +52,9 @@ def fire(_, timestep, key):
 def test_ale_gives_the_real_steps_of_its_own_loop(mode, options):
     env = breakout(autoreset_mode=mode, **options)
     steps = run(env, 150, fire, 150 if options else 1, info_fn=lambda info: info["lives"])
+    traced = breakout(autoreset_mode=mode, **options)
+    traced = run(traced, 150, fire, 3, "in place", info_fn=lambda info: info["lives"])
+    chex.assert_trees_all_equal(traced, steps)
     frames = run(env, 150, fire, info_fn=lambda info: info["episode_frame_number"]).info
     twin = breakout(**options)  # In next-step mode, which shows every last frame and info.
     rows = [(None, None, False, False, twin.reset(seed=SEED)[1])]

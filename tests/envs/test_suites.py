@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.envs import compiled_suites, host_suites
+from tests.envs import compiled_suites, host_suites, ways
 
 pytestmark = [pytest.mark.suites, pytest.mark.lenient]
 KEY, LANES, ROWS = jax.random.key(0), 4, 64
@@ -113,3 +113,16 @@ def test_a_suite_on_the_host(make):
         found = (own.next_observation, own.reward, own.terminated, own.truncated)
         assert_close(found, jax.tree.map(lambda *x: np.stack(x), *rows))
     assert_conforms(collector, steps, spec, ends)
+
+
+@pytest.mark.parametrize("way", ways.WAYS[1:])
+@pytest.mark.parametrize("make", host_suites.CASES)
+def test_a_suite_on_the_host_gives_the_same_steps_under_jit(make, way):
+    def play(way):
+        collector = ja.envs.make_collector(make()[0])
+        state = collector.init(KEY)
+        state, _, steps = ways.collect(way, collector, state, random_policy(collector), None, ROWS)
+        return state.timestep, steps
+
+    # XLA's threads round what is below the least normal float to zero, as in a particle's speed.
+    chex.assert_trees_all_close(play(way), play("eager"), rtol=0, atol=np.finfo("float32").tiny)

@@ -26,7 +26,7 @@ from jaxagents.envs.host_loop import HostCollector
 from jaxagents.envs.suites.ale import Games
 from jaxagents.envs.suites.common import is_a
 
-_ATTEMPTS, _BOOL = 100, np.dtype(bool)
+_ATTEMPTS = 100
 _UNWRAP = "Pass the JAX environment itself, with num_envs."
 _USE_LIST = "Pass a list of single environments: [make() for _ in range(n)]."
 # Where a step that resets by itself leaves the final observation, by one convention or another.
@@ -34,7 +34,7 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 class GymnasiumCollector(HostCollector):
-    """Collects from a Gymnasium vector environment, as `Collector` does. Host only.
+    """Collects from a Gymnasium vector environment, as `Collector` does.
 
     In next-step mode, the filler row after each episode has `valid=False`.
     """
@@ -100,6 +100,10 @@ class Vector:
         self._reset_keys: set[str] = set()
 
     @property
+    def given(self) -> list[Any]:
+        return [self._env, *getattr(self._env.unwrapped, "envs", ())]
+
+    @property
     def declares_reward_axes(self) -> bool:
         return _declares_reward_axes(self._env)
 
@@ -131,8 +135,7 @@ class Vector:
                 seen, reward, terminated, truncated, info = self._env.step(action)
         else:
             seen, reward, terminated, truncated, info = self._env.step(action)
-        if not getattr(terminated, "dtype", None) is getattr(truncated, "dtype", None) is _BOOL:
-            terminated, truncated = end_flags(terminated, truncated, self.num_envs)
+        terminated, truncated = end_flags(terminated, truncated, self.num_envs)
         observation = successor = self.observations.leaves(seen)
         if info and self._mode != "SAME_STEP":
             self._refuse_other_resets(info)
@@ -150,13 +153,11 @@ class Vector:
             observation = where(ended, self.observations.leaves(fresh), successor)
         return observation, successor, reward, terminated, truncated, partial(self._info, info)
 
-    def revise_filler(self, is_first: np.ndarray, valid: np.ndarray, ended: Any, row: int) -> None:
-        games = self._beneath.games
-        if games and (games.is_near_end or np.count_nonzero(~valid[row : row + 2])):
-            real = ~games.restarted  # Only now is it sure whether this row was filler.
-            is_first[row], valid[row] = real & (is_first[row] | ~valid[row]), real
-            valid[row + 1] = ~games.will_restart
-            is_first[row + 1] = (ended | ~real) & valid[row + 1]
+    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        beneath = self._beneath
+        if beneath.games:
+            return ~beneath.games.restarted, ~beneath.games.will_restart
+        return expected, ~(expected & (ended if beneath.ended is None else beneath.ended))
 
     @cached_property
     def _beneath(self) -> "_Beneath":
@@ -212,7 +213,10 @@ class _Beneath:
     Attributes:
         overrides: Methods that stand in for that vector's own inside a `with`, and only there.
         games: What follows ALE's games, if that is the vector.
+        ended: The lanes that it ended in the last step, if a wrapper may have ended others.
     """
+
+    ended: np.ndarray | None = None
 
     def __init__(self, env: Any, same_step: bool, keeps_info: bool) -> None:
         *wrappers, self._base = _own_layers(env)
@@ -230,6 +234,8 @@ class _Beneath:
         if same_step and self._suspects:
             step = self.overrides.get("step", self._base.step)
             self.overrides["step"] = partial(self._watched, step)
+        elif self._suspects and not self.games:
+            self.overrides["step"] = partial(self._noting_ends, self._base.step)
         self._raw: Any = None  # A step's observation and final ones, before any wrapper.
         self._changes_observations = self._changes_finals = False
 
@@ -259,6 +265,11 @@ class _Beneath:
             due = "wrappers that change info['final_obs'] as they do the observation"
             fix = "Wrap each single environment instead, or use the mode NextStep or Disabled."
             raise ValueError(mistake("vector_env", due, _names(self._suspects), fix))
+
+    def _noting_ends(self, step: Callable[[PyTree], Result], actions: PyTree) -> Result:
+        results = step(actions)
+        self.ended = np.logical_or(results[2], results[3])
+        return results
 
     def _watched(self, step: Callable[[PyTree], Result], actions: PyTree) -> Result:
         results = observation, _, terminated, truncated, info = step(actions)
