@@ -9,12 +9,25 @@ import jax
 from benchmarks.timing import can_run, table
 
 NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "ppo", "craftax", "resets"]
-NAMES += ["host_step", "host_iterator", "offline", "shares"]
+NAMES += [
+    "host_step",
+    "host_jit",
+    "pool",
+    "mujoco_ppo",
+    "sac",
+    "host_iterator",
+    "offline",
+    "shares",
+]
 # What our own side of a workload needs. Each workload asks for its peers itself.
 NEEDS = {
     "ppo": ["gymnax", "matplotlib", "tqdm"],
     "craftax": ["craftax"],
     "host_step": ["gymnasium"],
+    "host_jit": ["gymnasium"],
+    "pool": ["envpool"],
+    "mujoco_ppo": ["gymnasium", "mujoco", "imageio", "tqdm"],
+    "sac": ["gymnasium", "mujoco", "imageio", "tqdm", "matplotlib"],
     "offline": ["minari", "h5py", "pyarrow", "PIL"],
 }
 

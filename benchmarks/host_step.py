@@ -1,4 +1,4 @@
-"""Collecting from Gymnasium's CartPole, beside the loop that people write by hand."""
+"""Collecting from Gymnasium's CartPole, eagerly and under `jit`, beside a plain loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -38,14 +38,19 @@ def act(params: Any, observation: jax.Array, key: jax.Array) -> Any:
     return choose(params, observation, own), key
 
 
-def ours(env: Any, params: Any, rows: int) -> Callable[[], Any]:
+def ours(env: Any, params: Any, rows: int, jit: bool) -> Callable[[], Any]:
     collector = ja.envs.make_collector(env)
     state = collector.init(jax.random.key(0))
+
+    def collect(state: Any, params: Any) -> Any:
+        return collector.collect(state, policy, params, rows)[::2]
+
+    program = jax.jit(collect) if jit else collect
 
     def call() -> Any:
         nonlocal state
         for _ in range(STEPS // rows):
-            state, _, steps = collector.collect(state, policy, params, rows)
+            state, steps = program(state, params)
         return steps.terminated
 
     return call
@@ -77,7 +82,7 @@ def floor(env: Any) -> Callable[[], Any]:
     return lambda: [env.step(action) for action in actions] and None
 
 
-def main() -> None:
+def main(jit: bool = False) -> None:
     rng = np.random.default_rng(0)
     layers = [
         (rng.normal(0, 0.1, size), np.zeros(size[1])) for size in [(4, 64), (64, 64), (64, 2)]
@@ -86,7 +91,7 @@ def main() -> None:
     for name, (lanes, mode, rows) in WORKLOADS.items():
         envs = [gymnasium.make_vec("CartPole-v1", lanes, mode) for _ in range(3)]
         contenders = {
-            "jaxagents": ours(envs[0], params, rows),
+            "jaxagents": ours(envs[0], params, rows, jit),
             "a plain loop": by_hand(envs[1], params, rows),
         }
         first_call = seconds(contenders["jaxagents"])
@@ -94,4 +99,4 @@ def main() -> None:
             rates = [np.mean([call() for _ in range(8)]) for call in contenders.values()]
             assert 0.7 < rates[0] / rates[1] < 1.4, "both must end episodes at about one rate"
         contenders["floor: the environment"] = floor(envs[2])
-        report(f"host-step, {name}", race(contenders), first_call)
+        report(f"host-{'jit' if jit else 'step'}, {name}", race(contenders), first_call)

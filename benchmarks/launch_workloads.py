@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import flashbax
+import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -172,6 +173,11 @@ def collect(resets: str, rows: int) -> Call:
     return Call(lambda state: collector.collect(state, policy, None, rows), (state,))
 
 
+def collect_from_host(rows: int) -> Call:
+    collector = ja.envs.make_collector(gymnasium.make_vec("CartPole-v1", LANES))
+    return Call(lambda state: collector.collect(state, policy, None, rows), (collector.init(KEY),))
+
+
 def plain_scan(rows: int) -> Call:
     env, params = gymnax.make("CartPole-v1")
 
@@ -332,6 +338,7 @@ WORKLOADS = [
     W("collect", partial(collect, "eager"), "a plain collection scan", sequential=True),
     W("a plain collection scan", plain_scan, None),
     W("collect, lazy resets", partial(collect, "lazy"), 36 * ROWS, 2 * ROWS, sequential=True),
+    W("collect, from the host", collect_from_host, 20 * ROWS, ROWS + 1, sequential=True),
     W("evaluate, for each step", evaluate, 22, waits=1),
     W("a whole PPO update", ppo, 3000, grows=False),
 ]

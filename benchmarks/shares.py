@@ -120,28 +120,31 @@ def soft_actor_critic() -> Contenders:
 
     def whole() -> Any:
         nonlocal state, run
-        state, _, steps = collector.collect(state, agent.policy, run[0][0]["actor"], 1)
-        run, episodes = sac.learn(agent, buffer, run, steps)
+        (state, run), episodes = sac.train(collector, agent, buffer, (state, run), sac.ROUND)
         return episodes
 
-    def policy(actor: Any, timestep: ja.envs.TimeStep, key: jax.Array) -> Any:
-        return actor, action, action
+    def in_a_round(step: Callable[..., Any], carry: Any) -> Callable[[], Any]:
+        scan = jax.jit(partial(jax.lax.scan, step), donate_argnums=0)
+        keys = jax.random.split(KEY, sac.ROUND)
 
-    def collecting() -> Any:
-        nonlocal idle_state
-        idle_state, _, steps = idle.collect(idle_state, policy, run[0][0]["actor"], 1)
-        return steps
+        def call() -> Any:
+            nonlocal carry
+            carry, results = scan(carry, keys)
+            return results
 
-    @partial(jax.jit, donate_argnums=0)
-    def add_and_sample(replay: Any, steps: ja.Steps, key: jax.Array) -> Any:
+        return call
+
+    def policy(state: None, timestep: ja.envs.TimeStep, key: jax.Array) -> Any:
+        return None, action, action
+
+    def collect(state: Any, _: jax.Array) -> Any:
+        return idle.collect(state, policy, None, 1)[::2]
+
+    def add_and_sample(replay: Any, key: jax.Array) -> Any:
         replay = buffer.add(replay, steps)
         return replay, buffer.sample_transitions(replay, key, sac.BATCH, discount=0.99)
 
-    def replaying() -> Any:
-        nonlocal replay
-        replay, batch = add_and_sample(replay, steps, KEY)
-        return batch
-
+    collecting, replaying = in_a_round(collect, idle_state), in_a_round(add_and_sample, replay)
     return {"whole": whole, "collecting": collecting, "adding and sampling": replaying}
 
 

@@ -202,15 +202,17 @@ def main(env, seed=0, updates=200, plot="ppo_suites.png", video=None):
         raise ValueError(f"--video needs a suite that can draw without a screen: {list(FILMS)}.")
     collector = ja.envs.make_collector(SUITES[suite](name), LANES)
     ppo = PPO(collector.action_spec, updates)
-    update, track = jax.jit(ppo.update), jax.jit(ja.EpisodeTracker.update)
+
+    @jax.jit  # The same program, whether the environment is written in JAX or runs on the host.
+    def train(agent, state, tracker, key):
+        state, _, steps = collector.collect(state, ppo.policy, agent, ROLLOUT)
+        return ppo.update(agent, steps, key), state, *tracker.update(steps)
 
     params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + updates)
     state, tracker, curve = collector.init(env_key), ja.EpisodeTracker.init(LANES), {}
     agent = ppo.init(params_key, state.timestep.observation)
     for i in (bar := trange(updates)):
-        state, _, steps = collector.collect(state, ppo.policy, agent, ROLLOUT)
-        agent = update(agent, steps, keys[i])
-        tracker, episodes = track(tracker, steps)
+        agent, state, tracker, episodes = train(agent, state, tracker, keys[i])
         if episodes.valid.any():
             score = float(episodes.mean_return)
             curve[(i + 1) * LANES * ROLLOUT] = score

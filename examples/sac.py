@@ -1,4 +1,7 @@
-"""Soft actor-critic on one of Gymnasium's MuJoCo tasks, with replay on the device."""
+"""Soft actor-critic on one of Gymnasium's MuJoCo tasks, with replay on the device.
+
+The environment, the replay and the learner all run in one `scan`.
+"""
 
 import argparse
 from functools import partial
@@ -6,6 +9,7 @@ from functools import partial
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 from jax.scipy.stats import norm
@@ -16,7 +20,7 @@ import jaxagents as ja
 
 BATCH, HIDDEN, WARM_UP, CAPACITY = 256, 256, 2000, 1_000_000
 DISCOUNT, TARGET_RATE = 0.99, 0.005
-EVALUATION_EPISODES = 10
+ROUND, EVALUATION_EPISODES = 250, 10  # A round is the steps in one compiled call.
 optimizer = optax.adam(1e-3)
 
 
@@ -86,7 +90,6 @@ class SAC:
         return params, target_critics, state
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)  # Donated, so it adds in place.
 def learn(sac, buffer, run, steps):
     agent, replay, tracker, key = run
     key, batch_key, update_key = jax.random.split(key, 3)
@@ -94,6 +97,17 @@ def learn(sac, buffer, run, steps):
     batch = buffer.sample_transitions(replay, batch_key, BATCH, discount=DISCOUNT)
     tracker, episodes = tracker.update(steps)
     return (sac.update(agent, batch, update_key), replay, tracker, key), episodes
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 4), donate_argnums=3)  # Donated, so it adds in place.
+def train(collector, sac, buffer, carry, num_steps):
+    def step(carry, _):
+        state, run = carry
+        state, _, steps = collector.collect(state, sac.policy, run[0][0]["actor"], 1)
+        run, episodes = learn(sac, buffer, run, steps)
+        return (state, run), episodes
+
+    return jax.lax.scan(step, carry, length=num_steps)
 
 
 def start(env, seed):
@@ -116,17 +130,16 @@ def main(env="Hopper-v5", seed=0, updates=20_000, plot="sac.png"):
         result = judge.evaluate(jax.random.key(seed), sac.greedy_policy, actor, max_steps=1000)
         return float(result.returns.mean())  # Unlike mean_return, this counts unfinished episodes.
 
-    actor, curve = run[0][0]["actor"], {}
-    before = score(actor)
-    for i in (bar := trange(updates)):
-        state, _, steps = collector.collect(state, sac.policy, actor, 1)
-        run, episodes = learn(sac, buffer, run, steps)
-        actor = run[0][0]["actor"]
-        if episodes.valid.item():
-            curve[WARM_UP + i] = episodes.returns.item()
-            bar.set_description(f"return {episodes.returns.item():.0f}")
+    before, curve = score(run[0][0]["actor"]), {}
+    for done in (bar := trange(0, updates, ROUND)):
+        num_steps = min(ROUND, updates - done)
+        (state, run), episodes = train(collector, sac, buffer, (state, run), num_steps)
+        episodes = jax.device_get(episodes)
+        for step in np.flatnonzero(episodes.valid):
+            curve[WARM_UP + done + step] = episodes.returns[step].item()
+            bar.set_description(f"return {episodes.returns[step].item():.0f}")
 
-    after = score(actor)
+    after = score(run[0][0]["actor"])
     print(f"Mean return over {EVALUATION_EPISODES} episodes: {after:.0f}; untrained, {before:.0f}")
     axes = Figure(layout="constrained").subplots()
     axes.set(title=f"SAC on {env}", xlabel="environment steps", ylabel="episode return")

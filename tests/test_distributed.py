@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +45,36 @@ def summary():
     return np.asarray(run().addressable_data(0)).tolist()
 
 
+def recipe(last):
+    """The names that docs/actors.md defines in its first blocks."""
+    page, names = Path(__file__).parents[1] / "docs/actors.md", {}
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())[:last]), names)
+    return names
+
+
+def weights_of_the_recipe():
+    names = recipe(3)
+    with pytest.raises(ValueError, match="those of several"):
+        names["collect"](names["state"], names["weights"])
+    return np.asarray(names["weights"].addressable_data(0)).tolist()
+
+
+def weights_from_one_process():
+    names = recipe(2)
+    collects, states = zip(*(names["actor"](i, 2) for i in range(2)), strict=True)
+    weights = names["FIRST_WEIGHTS"]
+    for _ in range(5):
+        results = [collect(x, weights) for collect, x in zip(collects, states, strict=True)]
+        states, _, rollouts = zip(*results, strict=True)
+        steps = jax.tree.map(lambda *x: jnp.concatenate(x, 1), *rollouts)
+        weights = names["learn"](weights, steps)
+    return weights
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_cpu")
 def test_two_processes_agree_with_one():
+    pytest.importorskip("gymnasium")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -62,7 +91,9 @@ def test_two_processes_agree_with_one():
             worker.kill()
     expected = summary()
     assert expected[0] == 2 * 3 * 20
-    np.testing.assert_allclose(found, [expected] * 2, rtol=1e-6)
+    summaries, weights = zip(*found, strict=True)
+    np.testing.assert_allclose(summaries, [expected] * 2, rtol=1e-6)
+    np.testing.assert_allclose(weights, [weights_from_one_process()] * 2, rtol=1e-4, atol=1e-6)
 
 
 if __name__ == "__main__":
@@ -70,4 +101,4 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
     )
-    print(json.dumps(summary()))
+    print(json.dumps([summary(), weights_of_the_recipe()]))

@@ -8,6 +8,7 @@ import time
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 pytestmark = [pytest.mark.lenient, pytest.mark.slow]
@@ -75,6 +76,13 @@ def test_ppo_writes_a_video(tmp_path):
     )
     with Image.open(tmp_path / "a.gif") as film:
         assert film.n_frames > 5
+
+
+@pytest.mark.suites
+def test_ppo_on_mujoco():
+    ends, returns = example("ppo_mujoco").main("InvertedPendulum-v5", steps=8 * 2048)
+    assert returns[-20:].mean() > 4 * returns[:100].mean()
+    assert (np.abs(np.diff(ends) - returns[1:]) <= 1).all()  # Each step but a fall scores 1.
 
 
 @pytest.mark.suites
