@@ -5,8 +5,10 @@ Nothing runs, so these are counts and never timings. `benchmarks/run` installs t
 
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -34,6 +36,7 @@ DEVICE = {
 }
 # These only name or regroup arrays.
 NO_KERNEL = re.compile(r"parameter|constant|(get-)?tuple.*|bitcast|after-all|opt-barrier")
+_LOWERING = threading.Lock()
 
 
 class Cost(NamedTuple):
@@ -47,7 +50,7 @@ def cost(function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = 
     """The arguments may be `ShapeDtypeStruct`s."""
     arguments = jax.eval_shape(lambda x: x, arguments)
     arguments = jax.tree.map(lambda x: x.update(sharding=_sharding()), arguments)
-    lowered = jax.jit(function, donate_argnums=donate).lower(*arguments)
+    lowered = _lowered(jax.jit(function, donate_argnums=donate), arguments)
     # Tuning each kernel's machine code is slow, and changes no count.
     compiled = lowered.compile({"xla_gpu_disable_gpuasm_optimizations": True})
     memory = compiled.memory_analysis()
@@ -94,6 +97,16 @@ def breaches(
         yield f"{large.launches} launches at ten times the steps, up from {real.launches}"
     if large.temporary + large.written > held / 2:
         yield "it takes enough new memory to copy its buffer or data set"
+
+
+def _lowered(program: Any, arguments: Any) -> Any:
+    """JAX asks for a real GPU to attach a Python callback to. Compiling needs neither."""
+    with _LOWERING, mock.patch("jax._src.interpreters.mlir.ModuleContext.get_backend") as backend:
+        backend.return_value = None
+        lowered = program.lower(*arguments)
+    lowered._lowering.compile_args["host_callbacks"] = ()
+    assert "xla_buffer_python" not in lowered.as_text(), "that callback would get device memory"
+    return lowered
 
 
 @functools.cache
