@@ -22,7 +22,7 @@ from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, from_fields
 
 
-class Lanes(Protocol):
+class LoopEnv(Protocol):
     """What `collect` needs of an environment, be it written in JAX or on the host."""
 
     @property
@@ -58,7 +58,7 @@ def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
 
 
 def collect(
-    env: Lanes,
+    env: LoopEnv,
     policy: Source,
     state: CollectorState,
     policy_state: PyTree,
@@ -152,7 +152,9 @@ def record(
     return from_fields(rows | {"is_first": is_first, "valid": valid})
 
 
-def _step(env: Lanes, params: PyTree, policy: Source, carry: Any, keys: Any) -> tuple[Any, Fields]:
+def _step(
+    env: LoopEnv, params: PyTree, policy: Source, carry: Any, keys: Any
+) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
     seen = with_env_state(timestep, env.shown(env_state))
     policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.action_spec)
@@ -161,4 +163,7 @@ def _step(env: Lanes, params: PyTree, policy: Source, carry: Any, keys: Any) -> 
     row = out.results() | own | {"next_env_state": out.next_env_state}
     if elapsed is not None:  # A host environment keeps its own time.
         elapsed = jnp.where(out.ended, 0, elapsed + 1)
-    return (out.env_state, out.timestep(action), elapsed, policy_state), row
+    later = out.timestep(action)
+    if out.valid is None:  # Making these flags anew would cost a kernel a step.
+        later = later.replace(valid=timestep.valid)
+    return (out.env_state, later, elapsed, policy_state), row

@@ -1,7 +1,7 @@
 """A host environment as lanes that Python and compiled code step alike.
 
 Each array that passes between the two costs about as much as a small environment's step. So all
-that a step gives is kept in one array of bytes, its *record*.
+that a step gives is kept in one array of bytes, its *packet*.
 """
 
 import contextlib
@@ -36,18 +36,19 @@ _ON_THREADS = (
     "That came from a host environment's step. Under jit, it and its info_fn can neither call JAX "
     "nor rely on which thread they run on. If they need to, call collect outside jit."
 )
+_STAMP_SIZE = 4  # A packet begins with the stamp, and goes on with the observation.
 # The lanes that last reset each environment, by the environment's identity.
 _OWNERS: "weakref.WeakValueDictionary[int, HostLanes]" = weakref.WeakValueDictionary()
 
 
-class Record(NamedTuple):
+class Packet(NamedTuple):
     """A step's outcome, whose `env_state` is the stamp, and the action that led to it."""
 
     outcome: Outcome
     action: PyTree
 
     @classmethod
-    def before(cls, timestep: TimeStep, stamp: Any, has_filler: bool) -> "Record":
+    def before(cls, timestep: TimeStep, stamp: Any, has_filler: bool) -> "Packet":
         """That of a step which would lead to `timestep`."""
         seen, never = timestep.observation, jnp.zeros_like(timestep.is_first)
         results = (seen, timestep.previous_reward, timestep.is_first, never, timestep.info)
@@ -59,14 +60,14 @@ class Record(NamedTuple):
         return self.outcome.timestep(self.action)
 
 
-class Format(NamedTuple):
+class ByteFormat(NamedTuple):
     """The arrays of a tree, which `pack` lays end to end as bytes."""
 
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], Any], ...]  # Shapes and dtypes.
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Format":
+    def of(cls, tree: PyTree) -> "ByteFormat":
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple((x.shape, x.dtype) for x in leaves))
 
@@ -89,8 +90,8 @@ class HostLanes:
 
     Attributes:
         stamp: Counts resets and steps. A state that holds another has been left behind.
-        format, data, record: The latest record's format, its bytes, and views of those.
-        timestep: The last that an eager call gave. While its stamp holds, `record` leads to it.
+        format, data, packet: The latest packet's format, its bytes, and views of those.
+        timestep: The last that an eager call gave. While its stamp holds, `packet` leads to it.
     """
 
     def __init__(
@@ -114,34 +115,34 @@ class HostLanes:
         _OWNERS.update({id(part): self for part in self.env.parts})
         with self.lock:
             timestep, self.failure = self._first_timestep(seed), ""
-            record = Record.before(timestep, self.stamp, self.env.has_filler)
-            self._hold(Format.of(record), np.asarray(pack(record)))
+            packet = Packet.before(timestep, self.stamp, self.env.has_filler)
+            self._hold(ByteFormat.of(packet), np.asarray(pack(packet)))
             return timestep, self.stamp
 
     def go_on_from(self, timestep: TimeStep, stamp: int) -> None:
         """`resume`, for an eager call."""
         self._require_latest(stamp)
         if timestep is not self.timestep:
-            record = Record.before(timestep, stamp, self.env.has_filler)
-            data = np.asarray(pack(record))
+            packet = Packet.before(timestep, stamp, self.env.has_filler)
+            data = np.asarray(pack(packet))
             with self.lock:
-                self.resume(Format.of(record), data)
+                self.resume(ByteFormat.of(packet), data)
 
-    def resume(self, format: Format, data: np.ndarray) -> None:
-        """Goes on from the record `before` a state's timestep, if that state is the latest."""
-        self._require_latest(data[:4].view(np.uint32).item())
+    def resume(self, format: ByteFormat, data: np.ndarray) -> None:
+        """Goes on from the packet `before` a state's timestep, if that state is the latest."""
+        self._require_latest(data[:_STAMP_SIZE].view(np.uint32).item())
         if self.format is None:  # It has just been unpickled.
             return self._hold(format, data)
         # Another collector's state may have the same stamp, but has another observation.
-        seen = slice(4, 4 + sum(x.nbytes for x in self._observation))
+        seen = slice(_STAMP_SIZE, _STAMP_SIZE + sum(x.nbytes for x in self._observation))
         if format != self.format or not np.array_equal(data[seen], self.data[seen]):
             raise self._stale()
         self.data[:], self.timestep = data, None
 
     def step(self, stamp: int, action: Iterable[Any]) -> None:
-        """Takes the action with these leaves, and writes the next record. Hold the `lock`."""
+        """Takes the action with these leaves, and writes the next packet. Hold the `lock`."""
         self._require_latest(stamp)
-        env, out = self.env, self.record.outcome
+        env, out = self.env, self.packet.outcome
         for held, leaf in zip(self._action, action, strict=True):
             held[...] = leaf
         self.stamp = (stamp + 1) % 2**32  # First, so that an error leaves no state to go on from.
@@ -158,10 +159,10 @@ class HostLanes:
                 keep_info(kept_of(self._info_fn, infos(lane)), out.info, self._info, lane)
         out.env_state[...] = self.stamp
 
-    def _hold(self, format: Format, data: np.ndarray) -> None:
+    def _hold(self, format: ByteFormat, data: np.ndarray) -> None:
         self.format, self.data, self.timestep = format, data.copy(), None
-        self.record: Any = format.unpack(self.data)
-        out, self._action = self.record.outcome, jax.tree.leaves(self.record.action)
+        self.packet: Any = format.unpack(self.data)
+        out, self._action = self.packet.outcome, jax.tree.leaves(self.packet.action)
         self._observation = jax.tree.leaves(out.observation)
         self._observations = self._observation + jax.tree.leaves(out.next_observation)
         self._info = list(named_leaves(out.info, "info_fn(info)"))
@@ -183,7 +184,8 @@ class HostLanes:
             info = snapshot(kept_of(info_fn, infos(0))) if info_fn else None
             observation, _ = env.reset(seed)
         info = jax.tree.map(lambda x: np.stack([x] * env.num_envs), as_arrays(info, "info"))
-        observation = env.observations.nest(map(jnp.array, observation))
+        # Copied here, since JAX may read an array later, when the environment has refilled it.
+        observation = jax.device_put(env.observations.nest(map(np.array, observation)))
         return first_timestep(observation, action, jnp.zeros(shape, float), info)
 
     def _require_latest(self, stamp: int) -> None:
@@ -200,12 +202,11 @@ class TracedLanes:
 
     def __init__(self, lanes: HostLanes, timestep: TimeStep, stamp: Any) -> None:
         self._lanes, self.action_spec = lanes, lanes.env.action_spec
-        record = Record.before(timestep, stamp, lanes.env.has_filler)
-        self._format, data = Format.of(record), pack(record)
+        packet = Packet.before(timestep, stamp, lanes.env.has_filler)
+        self._format, data = ByteFormat.of(packet), pack(packet)
         self._size = len(data)
-        self.first_state = self._call(partial(lanes.resume, self._format), data, 4).view("uint32")[
-            0
-        ]
+        stamp = self._call(partial(lanes.resume, self._format), data, _STAMP_SIZE)
+        self.first_state = stamp.view(jnp.uint32)[0]
 
     @staticmethod
     def keys(key: jax.Array, count: jax.Array) -> tuple[jax.Array, None]:
@@ -218,7 +219,7 @@ class TracedLanes:
         request = (stamp, [_without_gradient(leaf) for leaf in jax.tree.leaves(action)])
         lanes, data = self._lanes, pack(request)
         held = np.empty(len(data), np.uint8)
-        held_stamp, held_action = Format.of(request).unpack(held)
+        held_stamp, held_action = ByteFormat.of(request).unpack(held)
 
         def step(data: np.ndarray) -> None:
             held[:] = data
@@ -227,7 +228,7 @@ class TracedLanes:
         return self._format.unpack(self._call(step, data, self._size)).outcome
 
     def _call(self, act: Callable[[np.ndarray], None], data: jax.Array, size: int) -> jax.Array:
-        """Runs `act(data)` on the host, and gives the first `size` bytes of the record."""
+        """Runs `act(data)` on the host, and gives the first `size` bytes of the packet."""
         lanes = self._lanes
         if jax.typeof(data).sharding.mesh.size > jax.local_device_count():
             fix = "Only one would step. Collect in a jit of its own, with local parameters."

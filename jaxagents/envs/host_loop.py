@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import jax
@@ -22,7 +23,7 @@ from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.evaluation import Evaluation
 from jaxagents.envs.host_env import EnvList, HostEnv, refuse_drawing
-from jaxagents.envs.host_lanes import Format, HostLanes, TracedLanes, wait_for_programs
+from jaxagents.envs.host_lanes import ByteFormat, HostLanes, TracedLanes, wait_for_programs
 from jaxagents.envs.interrupts import CTRL_C
 from jaxagents.envs.outcome import steps_from
 from jaxagents.envs.policy import Policy, TimeStep, act, policy_programs
@@ -180,8 +181,8 @@ class HostCollector(BaseCollector):
 
     def _rows(self, state: HostState, policy: Policy, policy_state: PyTree) -> Iterator[Fields]:
         """Rows without end. The next one overwrites their arrays."""
-        for extras in self._programs.of(policy, None).play(state, Carried(policy_state)):
-            outcome, action = self._lanes.record
+        for _, extras in self._programs.of(policy, None).play(state, Carried(policy_state)):
+            outcome, action = self._lanes.packet
             yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
 
@@ -196,20 +197,15 @@ class _Played:
         self._act = lru_cache(32)(lambda *static: jax.jit(partial(one_act, *static)))
 
     def eager(self, state: HostState, carried: Carried, num_steps: int) -> tuple[HostState, Steps]:
-        lanes, extras = self._lanes, []
-        steps = self.play(state, carried)
-        records = np.empty((num_steps + 1, len(lanes.data)), np.uint8)
-        records[0] = lanes.data
-        for record in records[1:]:
-            extras.append(next(steps))
-            record[:] = lanes.data
-        stacked = None if extras[0] is None else jax.tree.map(lambda *x: np.array(x), *extras)
-        lanes.timestep, rollout = _rollout(lanes.format, records, stacked)
+        lanes, played = self._lanes, self.play(state, carried)
+        packets, extras = zip((lanes.data.copy(), None), *islice(played, num_steps), strict=True)
+        stacked = None if extras[1] is None else jax.tree.map(lambda *x: np.array(x), *extras[1:])
+        lanes.timestep, rollout = _rollout(lanes.format, np.array(packets), stacked)
         count, stamp = ((int(x) + num_steps) % 2**32 for x in (state._count, state._stamp))
         return HostState(lanes.timestep, state.key, np.uint32(count), np.uint32(stamp)), rollout
 
-    def play(self, state: HostState, carried: Carried) -> Iterator[PyTree]:
-        """Each `next` takes a step on this thread, and gives the policy's extras."""
+    def play(self, state: HostState, carried: Carried) -> Iterator[tuple[np.ndarray, PyTree]]:
+        """Each `next` takes a step on this thread, and gives its packet and the policy's extras."""
         wait_for_programs()
         self._lanes.go_on_from(state.timestep, int(state._stamp))
         if state.key is not self._key:  # Reading a key takes as long as a step.
@@ -217,21 +213,20 @@ class _Played:
             self._key, self._kind = state.key, jax.random.key_impl(state.key)
         return self._steps(int(state._count), int(state._stamp), carried)
 
-    def _steps(self, count: int, stamp: int, carried: Carried) -> Iterator[PyTree]:
-        lanes, program = self._lanes, None
+    def _steps(self, count: int, stamp: int, carried: Carried) -> Iterator[Any]:
+        lanes, packet, program = self._lanes, self._lanes.data.copy(), None
         while True:
             program = program or self._act(lanes.format, self._kind, carried.structure)
             words = np.array([*self._words, count % 2**32], np.uint32)
-            # A copy, since JAX may still be reading the array while the step overwrites it.
-            changed, rebuilt, action, extras = program(carried.leaves, words, lanes.data.copy())
+            changed, rebuilt, action, extras = program(carried.leaves, words, packet)
             carried.update(changed)
             if rebuilt:
                 carried.hold(*rebuilt)
                 program = None
             with lanes.lock:
                 lanes.step(stamp, action)
-                count, stamp = count + 1, lanes.stamp
-            yield extras
+                count, stamp, packet = count + 1, lanes.stamp, lanes.data.copy()
+            yield packet, extras
 
 
 def _compiled(
@@ -247,16 +242,16 @@ def _compiled(
 def _act(
     policy: Source,
     action_spec: PyTree,
-    format: Format,
+    format: ByteFormat,
     kind: Any,
     structure: Any,
     leaves: list[Any],
     words: jax.Array,
-    record: jax.Array,
+    packet: jax.Array,
 ) -> Any:
     """The policy's part of an eager step. `words` are the key's data, and then the step's count."""
     key, _ = TracedLanes.keys(jax.random.wrap_key_data(words[:-1], impl=kind), words[-1])
-    timestep = format.unpack(record).timestep()
+    timestep = format.unpack(packet).timestep()
     after, action, extras = act(policy, structure.unflatten(leaves), timestep, key, action_spec)
     if jax.tree.structure(after) != structure:
         return {}, (after,), jax.tree.leaves(action), extras
@@ -264,10 +259,10 @@ def _act(
 
 
 @partial(jax.jit, static_argnums=0)
-def _rollout(format: Format, records: jax.Array, extras: PyTree) -> tuple[TimeStep, Steps]:
-    """Where the lanes end, and their steps. The first record is the one before those."""
-    start, end = (format.unpack(records[row]).timestep() for row in (0, -1))
-    before, (outcome, action) = format.unpack(records[:-1]), format.unpack(records[1:])
+def _rollout(format: ByteFormat, packets: jax.Array, extras: PyTree) -> tuple[TimeStep, Steps]:
+    """Where the lanes end, and their steps. The first packet is the one before those."""
+    start, end = (format.unpack(packets[row]).timestep() for row in (0, -1))
+    before, (outcome, action) = format.unpack(packets[:-1]), format.unpack(packets[1:])
     own = {"observation": before.outcome.observation, "action": action, "extras": extras}
     return end, steps_from(start, outcome.results() | own)
 

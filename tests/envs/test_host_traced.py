@@ -427,7 +427,7 @@ def script(body):
         @jax.jit
         def run(state, w, rounds):
             def round(_, carry):
-                return collector.collect(carry[0], policy, carry[1], 4)[:2]
+                return collector.collect(carry[0], policy, carry[1], 20)[:2]
             return jax.lax.fori_loop(0, rounds, round, (state, w))[0]
     """
     code = textwrap.dedent(head) + textwrap.dedent(body)
@@ -458,11 +458,11 @@ def test_ctrl_c_stops_the_loop_wherever_it_runs_and_init_recovers():
                 except KeyboardInterrupt:
                     pass
                 run(collector.init(KEY), w, 2).timestep.observation.block_until_ready()
-                assert env.t == 8
+                assert env.t == 40
 
         def lasts_a_second(state):
             env.step = lambda action: (time.sleep(0.05), Counter.step(env, action))[1]
-            return jax.block_until_ready(run(state, w, 5))
+            return jax.block_until_ready(run(state, w, 1))
 
         # One that was dealt with earlier, or that the user handles, stops nothing.
         state = collector.init(KEY)
@@ -484,7 +484,7 @@ def test_a_million_steps_take_no_more_memory():
     script("""
         state, w, sizes = collector.init(KEY), jnp.ones((2, 2)), []
         for _ in range(100):
-            state = jax.block_until_ready(run(state, w, 2500))
+            state = jax.block_until_ready(run(state, w, 500))
             with open("/proc/self/statm") as file:
                 sizes.append(int(file.read().split()[1]) * resource.getpagesize())
         assert env.t == 10**6 == state.timestep.observation[0]
