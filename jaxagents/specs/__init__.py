@@ -22,7 +22,7 @@ from jaxagents.specs.nests import (
 )
 from jaxagents.specs.sampling import sample_masked, sample_spec_nest, zero_spec_nest
 from jaxagents.specs.scaling import clip, scale_from_unit, scale_to_unit
-from jaxagents.specs.transforms import from_spec
+from jaxagents.specs.tensor_spec import from_spec
 
 __all__ = [
     "ArraySpec",

@@ -1,18 +1,16 @@
 """TF-Agents' `array_spec`: the host side, with NumPy arrays and NumPy generators."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.specs import bounds, nests
-from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, Spec
-from jaxagents.specs.conformance import conforms_exactly
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, Spec, conforms_exactly
 from jaxagents.specs.nests import is_bounded, is_continuous, is_discrete
-from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims
+from jaxagents.specs.sampling import Generator, sample_on_host
+from jaxagents.specs.shapes import OuterDims, as_outer_dims
 
 __all__ = [
     "ArraySpec",
@@ -26,8 +24,6 @@ __all__ = [
     "sample_bounded_spec",
     "sample_spec_nest",
 ]
-
-Generator = np.random.RandomState | np.random.Generator
 
 
 def sample_bounded_spec(spec: Spec, rng: Generator) -> np.ndarray:
@@ -43,37 +39,7 @@ def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: OuterDims = 
     >>> sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
     [[1, 5], [1, 5]]
     """
-    if not isinstance(rng, Generator):
-        fix = "For a JAX key or an int, use specs.sample_spec_nest."
-        raise TypeError(mistake("rng", "a NumPy Generator or RandomState", type(rng).__name__, fix))
-    outer = as_outer_dims(outer_dims)
-
-    def draw(path: str, spec: Spec) -> np.ndarray:
-        shape = array_shape(spec, outer, path)
-        if jnp.issubdtype(spec.dtype, jnp.complexfloating):
-            part = ArraySpec(spec.shape, jnp.finfo(spec.dtype).dtype)
-            return np.asarray(draw(path, part) + 1j * draw(path, part), spec.dtype)
-        low, high = bounds.bounds_of(spec, spec.dtype, path)
-        sample = _integers if bounds.is_whole(spec.dtype) else _floats
-        return np.asarray(sample(rng, low, high, shape)).astype(spec.dtype)
-
-    return nests.map_named(draw, structure)
-
-
-def _integers(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> Any:
-    dtype: Any = low.dtype if low.dtype.kind in "iu" else np.int8
-    low, high = low.astype(dtype), high.astype(dtype)
-    if isinstance(rng, np.random.Generator):
-        return rng.integers(low, high, shape, dtype, endpoint=True)
-    # Python ints, since one past the maximum may not fit the dtype.
-    return rng.randint(low, high.astype(object) + 1, shape, dtype)
-
-
-def _floats(rng: Generator, low: np.ndarray, high: np.ndarray, shape: tuple[int, ...]) -> Any:
-    ends = bounds.dtype_range(low.dtype)
-    low, high = (np.clip(bounds.widen(x), *ends) for x in (low, high))
-    # Halving keeps the width of the range finite, and changes no draw.
-    return np.clip(rng.uniform(low / 2, high / 2, shape) * 2, low, high)
+    return sample_on_host(structure, rng, outer_dims)
 
 
 def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:

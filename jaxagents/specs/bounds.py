@@ -1,4 +1,7 @@
-"""Exact arithmetic on bounds. It runs on the host, where 64 bits are always available."""
+"""Bounds: exact arithmetic on them, and the one test of whether values lie within them.
+
+Bounds stay NumPy arrays, since the host always has 64 bits and JAX may not.
+"""
 
 from typing import Any
 
@@ -20,8 +23,14 @@ def canonical(dtype: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
+def expected_dtype(spec: Any, array: Any) -> np.dtype:
+    """The spec's dtype for a host array, and its canonical form for a JAX array."""
+    on_device = isinstance(array, jax.Array | jax.ShapeDtypeStruct)
+    return canonical(spec.dtype) if on_device else spec.dtype
+
+
 def dtype_range(dtype: Any) -> tuple[Any, Any]:
-    """The least and the greatest finite value, as Python numbers. Complex types: of each part."""
+    """The least and the greatest finite value (of each part, if complex), as Python numbers."""
     if dtype == np.bool_:
         return 0, 1
     if is_whole(dtype):
@@ -98,7 +107,10 @@ def spans(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def bounds_of(spec: Any, dtype: np.dtype, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A spec's bounds in `dtype`, its own or the canonical one. Without any, those of `dtype`."""
+    """A spec's bounds in `dtype`, which is the spec's own or its canonical form.
+
+    An unbounded spec gets the widest bounds that `dtype` holds.
+    """
     if not hasattr(spec, "minimum"):
         # Integers and some 8-bit floats have no infinity.
         has_inf = not is_whole(dtype) and np.isinf(np.array(np.inf).astype(dtype))
@@ -129,6 +141,28 @@ def outside(values: Any, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
     below = (values < saturate(low, values.dtype)) | (widen(low) > most)
     above = (values > saturate(high, values.dtype)) | (widen(high) < least)
     return below, above
+
+
+def within(spec: Any, array: Any, name: str) -> Any:
+    """Which elements fit the spec's dtype and bounds. The result is NumPy unless it is traced."""
+    dtype = expected_dtype(spec, array)
+    xp: Any = jnp if is_traced(array) else np
+    array = xp.asarray(array)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if not is_whole(dtype):
+            held = array.astype(dtype)
+            fits = xp.isfinite(held) | ~xp.isfinite(array)
+            if not hasattr(spec, "minimum"):
+                return fits
+            ends = bounds_of(spec, dtype, name)
+            low, high = (with_rank(end, held.ndim) for end in ends)
+            return fits & (held >= low) & (held <= high)
+        fits = True
+        if not is_whole(array.dtype):
+            held = array.astype(dtype)
+            array, fits = held, held.astype(array.dtype) == array
+    below, above = outside(array, *bounds_of(spec, dtype, name))
+    return fits & ~below & ~above
 
 
 def show(bound: np.ndarray) -> str:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.conformance import expected_dtype, within
 from jaxagents.specs.nests import is_bounded, map_beside, named_specs
 from jaxagents.specs.shapes import batch_shape, check_one_batch
 
@@ -32,7 +31,7 @@ def validate(spec: PyTree, values: PyTree) -> None:
     require_concrete(values, "specs.validate", "Use specs.contains.")
     faults, leaves = _inspect(spec, values)
     for path, leaf, array in leaves:
-        inside = np.asarray(within(leaf, array, path))
+        inside = np.asarray(bounds.within(leaf, array, path))
         if not inside.all():
             faults.append(_outside_message(path, leaf, np.asarray(array), inside))
     if faults:
@@ -40,7 +39,7 @@ def validate(spec: PyTree, values: PyTree) -> None:
 
 
 def contains(spec: PyTree, values: PyTree) -> jax.Array:
-    """Whether `validate` would pass, as one traceable boolean. `vmap` it for an answer a row.
+    """Whether `validate` would pass, as one traceable boolean. `vmap` it to judge each row.
 
     >>> from jaxagents.specs import BoundedTensorSpec
     >>> actions = BoundedTensorSpec((), np.int32, 0, 2)
@@ -48,7 +47,7 @@ def contains(spec: PyTree, values: PyTree) -> jax.Array:
     [True, True, False]
     """
     faults, leaves = _inspect(spec, values)
-    verdicts = (within(leaf, array, path).all() for path, leaf, array in leaves)
+    verdicts = (bounds.within(leaf, array, path).all() for path, leaf, array in leaves)
     return functools.reduce(jnp.logical_and, verdicts, jnp.asarray(not faults))
 
 
@@ -71,7 +70,7 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
             batches.append(batch)
         except ValueError as error:
             faults.append(str(error))
-        dtype = expected_dtype(leaf, array)
+        dtype = bounds.expected_dtype(leaf, array)
         if not hasattr(value, "dtype") or getattr(value, "weak_type", False):  # Python numbers.
             fits = array.size == 0 or _kind(array.dtype) <= _kind(dtype)
         else:
@@ -86,7 +85,7 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
 
 
 def _as_numbers(value: Any, spec: Any) -> Any:
-    """`value` as an array, not narrowed; `None` if it is no array of numbers."""
+    """`value` as an array that keeps its 64 bits, or `None` if it does not hold numbers."""
     try:
         traced = isinstance(value, jax.Array) or is_traced(value)
         array = jnp.asarray(value) if traced else np.asarray(value)

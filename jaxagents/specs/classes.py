@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import mistake, require_concrete
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike
 from jaxagents.specs import bounds
-from jaxagents.specs.conformance import conforms_exactly, expected_dtype
 from jaxagents.specs.shapes import Shape, Shaped, ShapeLike, as_shape, shapes_agree
-from jaxagents.specs.tree_key import _TreeKey
 
 
 def _as_dtype(dtype: Any) -> np.dtype:
@@ -28,6 +26,45 @@ def _as_dtype(dtype: Any) -> np.dtype:
 
 def _or_default(given: Any, default: Any) -> Any:
     return default if given is None else given
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equality that also suits the arrays and containers that a subclass may hold."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray | jax.Array):
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)
+
+
+class _TreeKey:
+    """Stands for a spec in a tree structure.
+
+    A spec's own `==` can overlook its name and how its bounds are spelled. The jit cache must
+    not, or it would hand back one spec for another. Pickled tree structures name this class.
+    """
+
+    __slots__ = ("spec",)
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _TreeKey):
+            return False
+        return self.spec is other.spec or _same(vars(self.spec), vars(other.spec))
+
+    def __hash__(self) -> int:
+        return hash((self.spec.shape, self.spec.dtype, self.spec.name))
+
+    def __repr__(self) -> str:
+        return repr(self.spec)
 
 
 class Spec:
@@ -126,7 +163,7 @@ class Bounded(Spec):
             found = f"minimum {bounds.show(low)} and maximum {bounds.show(high)}"
             subject = "min has values greater than max"
             raise ValueError(mistake(subject, "minimum <= maximum", found, "Swap or widen them."))
-        # Bytes stay read-only through pickling, and compare quickly in the jit cache.
+        # Kept as bytes, which stay read-only when pickled and compare quickly in the jit cache.
         self._minimum, self._maximum = (low.shape, low.tobytes()), (high.shape, high.tobytes())
 
     def _as_bound(self, value: Any, name: str) -> np.ndarray:
@@ -201,6 +238,20 @@ class Bounded(Spec):
     __hash__ = Spec.__hash__
 
 
+def conforms_exactly(spec: Spec, array: Any, name: str = "array") -> bool:
+    """TF-Agents' check: the shape must equal the spec's, and Python numbers count as 64-bit."""
+    if isinstance(array, int | float | complex):
+        array = np.asarray(array)
+    if not isinstance(array, np.ndarray | np.generic | jax.Array):
+        return False
+    if array.shape != spec.shape or array.dtype != bounds.expected_dtype(spec, array):
+        return False
+    if not isinstance(spec, Bounded):
+        return True
+    require_concrete(array, f"Checking the bounds of {name}", "Use specs.contains.")
+    return bool(np.all(bounds.within(spec, array, name)))
+
+
 class ArraySpec(Spec):
     """The shape and dtype of a host array. Equality ignores the name.
 
@@ -263,7 +314,7 @@ class TensorSpec(Spec):
         other = spec_or_tensor
         if not (hasattr(other, "shape") and hasattr(other, "dtype")):
             return False
-        dtype = expected_dtype(self, other)
+        dtype = bounds.expected_dtype(self, other)
         return bool(other.dtype == dtype) and shapes_agree(self.shape, other.shape)
 
     @classmethod

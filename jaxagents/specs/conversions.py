@@ -14,9 +14,8 @@ from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import ArraySpec, BoundedTensorSpec, TensorSpec
-from jaxagents.specs.nests import is_bounded, is_discrete, is_spec, map_named
+from jaxagents.specs.nests import at_path, is_bounded, is_discrete, is_spec, map_named
 from jaxagents.specs.shapes import array_shape
-from jaxagents.specs.transforms import at_path
 
 if TYPE_CHECKING:
     import gymnasium
@@ -40,7 +39,7 @@ def from_gymnasium(space: "gymnasium.Space[Any]") -> PyTree:
             "a Gymnasium Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple", leaf
         )
 
-    return _from_spaces(space, spaces, convert, "space")
+    return _from_spaces(space, spaces, convert)
 
 
 def to_gymnasium(spec: PyTree) -> Any:
@@ -80,7 +79,7 @@ def from_gymnax(space: "GymnaxSpace") -> PyTree:
             return _bounded((), leaf.dtype, 0, count - 1)
         raise _cannot_convert("a gymnax Box, Discrete, Dict or Tuple", leaf)
 
-    return _from_spaces(space, spaces, convert, "space")
+    return _from_spaces(space, spaces, convert)
 
 
 def to_gymnax(spec: PyTree) -> Any:
@@ -165,15 +164,29 @@ def _suits_discrete_space(spec: Any) -> bool:
     return bool(np.all(spans < most) and np.all(spec.maximum < most))
 
 
-def _from_spaces(space: Any, spaces: Any, convert: Callable[[Any], Any], path: str) -> PyTree:
-    def child(key: Any) -> PyTree:
-        return _from_spaces(space.spaces[key], spaces, convert, f"{path}[{key!r}]")
+def map_space(
+    function: Callable[[str, Any], Any], space: Any, containers: Any = object, path: str = "space"
+) -> PyTree:
+    """Calls `function(path, leaf)` on each leaf of a space, and nests the results as it is nested.
 
-    if isinstance(space, spaces.Dict):
-        return {key: child(key) for key in space.spaces}
-    if isinstance(space, spaces.Tuple):
-        return tuple(child(index) for index in range(len(space.spaces)))
-    return at_path(path, convert, space)
+    Only instances of `containers` are opened. That keeps Gymnasium's `OneOf` a leaf, although it
+    lists its `spaces` just as a `Tuple` does.
+    """
+    parts = getattr(space, "spaces", space)
+    if not (isinstance(space, containers) and isinstance(parts, Mapping | list | tuple)):
+        return function(path, space)
+
+    def child(key: Any) -> PyTree:
+        return map_space(function, parts[key], containers, f"{path}[{key!r}]")
+
+    if isinstance(parts, Mapping):
+        return {key: child(key) for key in parts}
+    return tuple(child(index) for index in range(len(parts)))
+
+
+def _from_spaces(space: Any, spaces: Any, convert: Callable[[Any], Any]) -> PyTree:
+    containers = spaces.Dict | spaces.Tuple
+    return map_space(lambda path, leaf: at_path(path, convert, leaf), space, containers)
 
 
 def _to_spaces(spec: PyTree, spaces: Any, convert: Callable[[Any], Any], path: str) -> Any:

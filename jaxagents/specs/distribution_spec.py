@@ -104,7 +104,7 @@ class DistributionSpec:
         fields = vars(self) | {"_parameters": static}
         del fields["_builder"], fields["_traced"]
         leaves, structure = jax.tree.flatten(fields)
-        # With its type beside each leaf, the jit cache can tell 1 from True.
+        # Each leaf is paired with its type, or the jit cache would take 1 and True for the same.
         typed = tuple((type(leaf), leaf) for leaf in leaves)
         return children, (self.builder, self._child_names, structure, typed)
 

@@ -1,4 +1,4 @@
-"""Turning a nest of values into one float vector a step."""
+"""Turning a nest of values into one vector of floats for each step."""
 
 import math
 from typing import Any
@@ -11,7 +11,6 @@ from jaxagents._core.arrays import as_real
 from jaxagents._core.errors import is_traced, mistake, named_leaves
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.conformance import within
 from jaxagents.specs.nests import beside, is_bounded, is_discrete, is_spec, named_specs
 from jaxagents.specs.shapes import batch_shape, check_one_batch
 
@@ -65,12 +64,12 @@ def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:
     return jnp.concatenate(columns, axis=-1) if columns else jnp.zeros((*batch, 0), float)
 
 
-def _rows(x: Any, rank: int) -> Any:
+def _merge_inner_axes(x: Any, rank: int) -> Any:
     return x.reshape(*x.shape[:rank], math.prod(x.shape[rank:]))
 
 
 def _flat(x: Array, rank: int) -> jax.Array:
-    return jnp.asarray(_rows(x, rank), bounds.canonical(float))
+    return jnp.asarray(_merge_inner_axes(x, rank), bounds.canonical(float))
 
 
 def _one_hot_flags(spec: PyTree, one_hot: PyTree) -> list[bool]:
@@ -89,7 +88,7 @@ def _one_hot_flags(spec: PyTree, one_hot: PyTree) -> list[bool]:
         for _, leaf in named_specs(subtree):
             if flag is None:
                 choices.append(is_bounded(leaf) and is_discrete(leaf) and leaf.dtype.itemsize > 1)
-            else:  # True on a subtree skips its floats. True on a float is refused later.
+            else:  # A flag for a whole subtree skips its floats; `_one_hot` refuses a lone one.
                 choices.append(bool(flag) and (is_spec(subtree) or bounds.is_whole(leaf.dtype)))
     return choices
 
@@ -107,7 +106,7 @@ def _one_hot(spec: Any, x: Array, rank: int, path: str) -> jax.Array:
         expected = f"a one-hot of at most {MAX_ONE_HOT_COLUMNS:,} columns"
         raise ValueError(mistake(path, expected, f"{width:,}", fix))
 
-    allowed = within(spec, x, path)
+    allowed = bounds.within(spec, x, path)
     if not is_traced(x) and not allowed.all():
         expected = f"whole numbers from {bounds.show(low)} to {bounds.show(high)}"
         fix = "Correct the value or the spec's bounds."
@@ -120,13 +119,13 @@ def _one_hot(spec: Any, x: Array, rank: int, path: str) -> jax.Array:
     first = np.broadcast_to(bounds.widen(low), inner).ravel()
     wanted = first[element] + offsets.astype(first.dtype)
     reachable = wanted.astype(dtype) == wanted  # Without x64, some columns can never be hot.
-    rows = jnp.asarray(_rows(x, rank)).astype(dtype)
+    rows = jnp.asarray(_merge_inner_axes(x, rank)).astype(dtype)
     if counts.size and np.all(counts == counts[0]):  # A broadcast is cheaper than a gather.
         table = wanted.astype(dtype).reshape(counts.size, -1)
-        hot = _rows(rows[..., None] == bounds.with_rank(table, rank + 2), rank)
+        hot = _merge_inner_axes(rows[..., None] == bounds.with_rank(table, rank + 2), rank)
     else:
         hot = rows[..., element] == bounds.with_rank(wanted.astype(dtype), rank + 1)
     columns = (hot & bounds.with_rank(reachable, rank + 1)).astype(bounds.canonical(float))
     if not is_traced(x):
         return columns
-    return jnp.where(_rows(allowed, rank).all(-1, keepdims=True), columns, jnp.nan)
+    return jnp.where(_merge_inner_axes(allowed, rank).all(-1, keepdims=True), columns, jnp.nan)

@@ -45,6 +45,16 @@ def map_named(function: Callable[[str, Any], Any], specs: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(specs, is_leaf=is_spec), results)
 
 
+def at_path(path: str, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `build`, and puts `path` before the message of any ValueError or TypeError."""
+    try:
+        return build(*args, **kwargs)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except TypeError as error:
+        raise TypeError(f"{path}: {error}") from error
+
+
 def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyTree:
     """`jax.tree.map` with specs as the leaves; plain `jax.tree.map` passes them by.
 

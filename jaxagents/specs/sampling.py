@@ -1,8 +1,8 @@
-"""Making JAX arrays from specs: uniform draws, draws under a mask, and zeros."""
+"""Making arrays from specs: uniform draws, draws under a mask, and zeros."""
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,9 +16,10 @@ from jaxagents._core.keys import as_key
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
-from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims, shapes_agree
+from jaxagents.specs.shapes import OuterDims, Shape, array_shape, as_outer_dims, shapes_agree
 
 Seed = int | np.integer | Array
+Generator = np.random.RandomState | np.random.Generator
 
 
 def sample_spec_nest(
@@ -43,22 +44,17 @@ def sample_spec_nest(
     [1, 2, 3, 4, 5, 6]
     """
     keys = _keys(seed, structure)
-    outer = as_outer_dims(outer_dims)
     least, most = _as_limit(minimum, "minimum", -np.inf), _as_limit(maximum, "maximum", np.inf)
+    draw = functools.partial(_draw_with_jax, keys)
+    return _sample(structure, outer_dims, bounds.canonical, draw, least, most)
 
-    def draw(path: str, spec: Any) -> jax.Array:
-        shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
-        low, high = _range(spec, dtype, least, most, path)
-        low, high = bounds.with_rank(low, len(shape)), bounds.with_rank(high, len(shape))
-        if not bounds.is_whole(dtype):
-            return _floats(next(keys), low, high, shape, dtype)
-        unsigned: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
-        spans = bounds.spans(low, high).astype(unsigned)
-        first = bounds.widen(low).astype(unsigned)
-        wide = bool(np.any(spans >= 2**16))
-        return _integers(next(keys), first, spans, shape, wide).astype(dtype)
 
-    return map_named(draw, structure)
+def sample_on_host(structure: PyTree, rng: Generator, outer_dims: OuterDims) -> PyTree:
+    """`sample_spec_nest` with a NumPy generator, in the specs' own dtypes."""
+    if not isinstance(rng, Generator):
+        fix = "For a JAX key or an int, use specs.sample_spec_nest."
+        raise TypeError(mistake("rng", "a NumPy Generator or RandomState", type(rng).__name__, fix))
+    return _sample(structure, outer_dims, np.dtype, functools.partial(_draw_with_numpy, rng))
 
 
 def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True) -> PyTree:
@@ -143,6 +139,24 @@ def _as_limit(limit: Any, name: str, default: float) -> Any:
     return np.asarray(limit).item()
 
 
+def _sample(
+    structure: PyTree,
+    outer_dims: OuterDims,
+    dtype_for: Callable[[np.dtype], np.dtype],
+    draw: Callable[..., Array],
+    least: float = -np.inf,
+    most: float = np.inf,
+) -> PyTree:
+    """Replaces each spec with `draw(low, high, shape, dtype)`. Both ends are finite."""
+    outer = as_outer_dims(outer_dims)
+
+    def sample(path: str, spec: Any) -> Array:
+        shape, dtype = array_shape(spec, outer, path), dtype_for(spec.dtype)
+        return draw(*_range(spec, dtype, least, most, path), shape, dtype)
+
+    return map_named(sample, structure)
+
+
 def _range(spec: Any, dtype: np.dtype, least: Any, most: Any, path: str) -> tuple[Any, Any]:
     """The finite range to draw from: the spec's, narrowed by the two limits."""
     if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -161,6 +175,37 @@ def _range(spec: Any, dtype: np.dtype, least: Any, most: Any, path: str) -> tupl
         fix = "Widen `minimum` and `maximum`."
         raise ValueError(mistake(path, f"a spec with values in [{least}, {most}]", spec, fix))
     return low, high
+
+
+def _draw_with_numpy(rng: Generator, low: Any, high: Any, shape: Shape, dtype: Any) -> np.ndarray:
+    """Uses `uniform` and `randint` as TF-Agents does, so one `RandomState` gives the same draws."""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        real, imaginary = (_draw_with_numpy(rng, low, high, shape, low.dtype) for _ in range(2))
+        return np.asarray(real + 1j * imaginary, dtype)
+    if not bounds.is_whole(dtype):
+        low, high = bounds.widen(low), bounds.widen(high)
+        # Halving keeps the width of the range finite, and changes no draw.
+        draw = rng.uniform(low / 2, high / 2, shape) * 2
+        return np.asarray(np.clip(draw, low, high)).astype(dtype)
+    native: Any = dtype if dtype.kind in "iu" else np.int8  # For booleans and 4-bit integers.
+    low, high = low.astype(native), high.astype(native)
+    if isinstance(rng, np.random.Generator):
+        return np.asarray(rng.integers(low, high, shape, native, endpoint=True)).astype(dtype)
+    # Python ints, since one past the maximum may not fit the dtype.
+    return np.asarray(rng.randint(low, high.astype(object) + 1, shape, native)).astype(dtype)
+
+
+def _draw_with_jax(
+    keys: Iterator[jax.Array], low: Any, high: Any, shape: Shape, dtype: np.dtype
+) -> jax.Array:
+    low, high = bounds.with_rank(low, len(shape)), bounds.with_rank(high, len(shape))
+    if not bounds.is_whole(dtype):
+        return _floats(next(keys), low, high, shape, dtype)
+    unsigned: Any = np.uint64 if dtype.itemsize == 8 else np.uint32
+    spans = bounds.spans(low, high).astype(unsigned)
+    first = bounds.widen(low).astype(unsigned)
+    wide = bool(np.any(spans >= 2**16))
+    return _integers(next(keys), first, spans, shape, wide).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))
@@ -185,7 +230,7 @@ def _integers(key: Any, first: Any, spans: Any, shape: tuple[int, ...], wide: bo
         return first + jax.random.randint(key, shape, 0, counts, unsigned)
 
     # On wide ranges `randint` favours some values twofold, as `bits % count` would.
-    # Redrawing any bits below `2**width % count` leaves as many for each value.
+    # Bits below `2**width % count` are drawn again, so that every value is equally likely.
     divisor = jnp.maximum(counts, 1)
     redraw_below = -counts % divisor
 

@@ -7,7 +7,8 @@ import jax
 
 from jaxagents._core.errors import is_traced, mistake, static_int
 
-Shape = tuple[Any, ...]  # Ints and Nones; `Any` spares users a cast wherever all are known.
+# A dimension is an int or None. It is typed `Any` so that users can treat it as an int.
+Shape = tuple[Any, ...]
 ShapeLike = Iterable[SupportsIndex | None]
 OuterDims = ShapeLike | None
 
@@ -38,7 +39,7 @@ def as_shape(shape: Any, name: str) -> Shape:
 
 
 def array_shape(spec: Shaped, outer_dims: Shape, name: str) -> tuple[int, ...]:
-    """The shape of an array to be made, which leaves no room for unknown dimensions."""
+    """`outer_dims + spec.shape`, for making an array. An unknown dimension is refused."""
     shape = outer_dims + spec.shape
     if None in shape:
         fix = "Fill in the unknown ones, as in `spec.replace(shape=...)`."

@@ -1,26 +1,35 @@
 """TF-Agents' `tensor_spec`: the device side, with JAX arrays and keys."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.errors import is_traced, mistake, static_int
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.specs import bounds
-from jaxagents.specs.classes import BoundedTensorSpec, Spec, TensorSpec
-from jaxagents.specs.files.pbtxt import from_pbtxt_file, to_pbtxt_file
-from jaxagents.specs.files.protos import from_packed_proto, from_proto, to_proto
-from jaxagents.specs.nests import check_bounded, is_bounded, is_continuous, is_discrete, map_named
+from jaxagents.specs import array_spec, bounds
+from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, Spec, TensorSpec
+from jaxagents.specs.files import (
+    from_packed_proto,
+    from_pbtxt_file,
+    from_proto,
+    to_pbtxt_file,
+    to_proto,
+)
+from jaxagents.specs.nests import (
+    at_path,
+    check_bounded,
+    is_bounded,
+    is_continuous,
+    is_discrete,
+    map_named,
+    named_specs,
+)
 from jaxagents.specs.sampling import Seed, sample_spec_nest, zero_spec_nest
 from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims
-from jaxagents.specs.transforms import (
-    add_outer_dim,
-    add_outer_dims_nest,
-    from_spec,
-    remove_outer_dims_nest,
-    to_array_spec,
-    with_dtype,
-)
 
 __all__ = [
     "BoundedTensorSpec",
@@ -57,9 +66,74 @@ def sample_bounded_spec(
     return sample_spec_nest(spec, seed, outer_dims)
 
 
+def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
+    def convert(_: str, spec: Any) -> Any:
+        if isinstance(spec, plain):
+            return spec
+        return (bounded if is_bounded(spec) else plain).from_spec(spec)
+
+    named_specs(specs, error=ValueError)  # TF-Agents raises this type here.
+    return map_named(convert, specs)
+
+
+def from_spec(spec: PyTree) -> PyTree:
+    """Turns a nest of specs into tensor specs. Those that already are pass through.
+
+    >>> from_spec({"speed": ArraySpec((), np.float32)})
+    {'speed': TensorSpec(shape=(), dtype=float32)}
+    """
+    return _to_family(spec, TensorSpec, BoundedTensorSpec)
+
+
+def to_array_spec(tensor_spec: PyTree) -> PyTree:
+    """Turns a nest of specs into array specs. Those that already are pass through."""
+    return _to_family(tensor_spec, ArraySpec, BoundedArraySpec)
+
+
 def to_nest_array_spec(nest_array_spec: PyTree) -> PyTree:
     """TF-Agents' older name for `to_array_spec`."""
     return to_array_spec(nest_array_spec)
+
+
+def add_outer_dims_nest(specs: PyTree, outer_dims: Sequence[int | None]) -> PyTree:
+    """Tensor specs with a list or tuple of dimensions put before each shape."""
+    return array_spec.add_outer_dims_nest(from_spec(specs), outer_dims)
+
+
+def add_outer_dim(specs: PyTree, dim: int | None = None) -> PyTree:
+    """Tensor specs with one more leading dimension, by default an unknown one."""
+    return add_outer_dims_nest(specs, (dim,))
+
+
+def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
+    """Tensor specs without their first dimensions, along which the bounds must not vary."""
+    count = static_int(num_outer_dims, "num_outer_dims")
+
+    def inner_bound(bound: np.ndarray, rank: int, path: str) -> np.ndarray:
+        while bound.ndim > rank:
+            if len(bound) == 0 or np.any(bound != bound[0]):
+                expected = "the same bounds all along the removed dimensions"
+                fix = "Build the inner spec with the bounds that you mean."
+                raise ValueError(mistake(path, expected, bounds.show(bound), fix))
+            bound = np.asarray(bound[0])
+        return bound
+
+    def remove(path: str, spec: Any) -> Any:
+        if len(spec.shape) < count:
+            raise ValueError(mistake(path, f"at least {count} dimensions", f"shape {spec.shape}"))
+        shape = spec.shape[count:]
+        if not is_bounded(spec):
+            return spec.replace(shape=shape)
+        low, high = (inner_bound(x, len(shape), path) for x in (spec.minimum, spec.maximum))
+        return spec.replace(shape=shape, minimum=low, maximum=high)
+
+    return map_named(remove, from_spec(specs))
+
+
+def with_dtype(specs: PyTree, dtype: DTypeLike) -> PyTree:
+    """Tensor specs of another dtype, which must hold their bounds."""
+    dtype = TensorSpec((), dtype).dtype
+    return map_named(lambda path, spec: at_path(path, spec.replace, dtype=dtype), from_spec(specs))
 
 
 def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStruct:

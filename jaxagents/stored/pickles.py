@@ -39,9 +39,17 @@ _MOVED = {
     "history.statistics": {"history": "RunningMoments masked_mean standardize"},
     "history.tracker": {"history": "EpisodeTracker Episodes"},
     "replay.priorities": {"stored.layouts": "Exponent"},
+    "specs.files.named_tuples": {"specs.files": "__getattr__"},
+    "specs.files.pbtxt": {"specs.tensor_spec": "from_pbtxt_file to_pbtxt_file"},
+    "specs.files.protos": {"specs.tensor_spec": "from_packed_proto from_proto to_proto"},
     "specs.pbtxt": {"specs.tensor_spec": "from_pbtxt_file to_pbtxt_file"},
     "specs.protos": {"specs.tensor_spec": "from_packed_proto from_proto to_proto"},
-    "specs.registration": {"specs.tree_key": "_TreeKey"},
+    "specs.registration": {"specs.classes": "_TreeKey"},
+    "specs.transforms": {
+        "specs.tensor_spec": "add_outer_dim add_outer_dims_nest from_spec remove_outer_dims_nest "
+        "to_array_spec with_dtype"
+    },
+    "specs.tree_key": {"specs.classes": "_TreeKey"},
 }
 _RENAMED = {
     "data.minari_episodes:Episodes": "data.minari.episodes:EpisodeReader",

@@ -56,7 +56,7 @@ def test_specs_survive_gymnasium(gym):
 
 
 def test_gymnasium_refusals(gym):
-    for space in gym.Text(3), gym.Sequence(gym.Discrete(2)):
+    for space in gym.Text(3), gym.Sequence(gym.Discrete(2)), gym.OneOf([gym.Discrete(2)]):
         with pytest.raises(TypeError, match=rf"space\['a'\]\[0\].*{type(space).__name__}"):
             specs.from_gymnasium(gym.Dict(a=gym.Tuple([space])))
     for spec, error, message in [

@@ -17,6 +17,7 @@ any_pb2 = pytest.importorskip("google.protobuf.any_pb2")
 text_format = pytest.importorskip("google.protobuf.text_format")
 
 Move = collections.namedtuple("Move", "push gear")
+Box = collections.namedtuple("Box", "k")
 NEST = {
     "move": Move(
         BoundedTensorSpec((2,), np.float32, [1, -2], np.inf, "push é"),
@@ -80,11 +81,8 @@ def test_writing_gives_that_message(tmp_path):
     assert path.read_text("utf-8") == text_format.MessageToString(expected)
 
 
-def test_any_key_is_printed_as_protobuf_prints_it(path):
-    nest = {key: [None, {}] for key in ("z", 'a "b"\n\\', "é")}
-    tensor_spec.to_pbtxt_file(path, nest)
-    assert path.read_text("utf-8") == text_format.MessageToString(tensor_spec.to_proto(nest))
-    nest[""] = ()  # Protobuf leaves an empty key unprinted, which reads the same.
+def test_any_key_survives_a_file(path):
+    nest = {key: [None, {}] for key in ("z", 'a "b"\n\\', "é", "")}
     tensor_spec.to_pbtxt_file(path, nest)
     assert tensor_spec.from_pbtxt_file(path) == nest
 
@@ -216,37 +214,40 @@ def test_missing_binary_and_huge_files(path):
         tensor_spec.from_pbtxt_file(path)
 
 
-def test_the_deepest_nest_reads(path):
-    path.write_text(nested(100))
-    nest = tensor_spec.from_pbtxt_file(path)
-    assert str(nest).count("k") == 100
-    with pytest.raises(ValueError, match="at most 100 deep"):
-        tensor_spec.to_proto([nest])
-
-
 @pytest.mark.parametrize(
-    "wrap",
-    [lambda x: {"k": x}, lambda x: [x], lambda x: (x,), lambda x: Move(x, None)],
+    ("wrap", "before", "after"),
+    [
+        (lambda x: {"k": x}, 'dict_value { fields { key: "k" value { ', " } } }"),
+        (lambda x: [x], "list_value { values { ", " } }"),
+        (lambda x: (x,), "tuple_value { values { ", " } }"),
+        (Box, 'named_tuple_value { name: "Box" values { key: "k" value { ', " } } }"),
+    ],
     ids=["dict", "list", "tuple", "named_tuple"],
 )
-def test_the_deepest_nest_goes_through_every_form(path, wrap):
-    nest = NEST["move"].push
+def test_nests_are_written_30_deep_and_read_100_deep(path, wrap, before, after):
+    nests = [NEST["move"].push]
     for _ in range(100):
-        nest = wrap(nest)
-    tensor_spec.to_pbtxt_file(path, nest)
-    message, packed = tensor_spec.to_proto(nest), any_pb2.Any()
+        nests.append(wrap(nests[-1]))
+    tensor_spec.to_pbtxt_file(path, nests[30])
+    message, packed = tensor_spec.to_proto(nests[30]), any_pb2.Any()
     packed.Pack(message)
-    assert tensor_spec.from_pbtxt_file(path) == nest
-    assert tensor_spec.from_proto(message) == nest
-    assert pickle.loads(pickle.dumps(tensor_spec.from_packed_proto(packed))) == nest
+    assert tensor_spec.from_pbtxt_file(path) == nests[30]
+    assert tensor_spec.from_proto(message) == nests[30]
+    assert pickle.loads(pickle.dumps(tensor_spec.from_packed_proto(packed))) == nests[30]
+    with pytest.raises(ValueError, match="at most 30 deep"):
+        tensor_spec.to_pbtxt_file(path, nests[31])
 
-    with pytest.raises(ValueError, match="at most 100 deep"):
-        tensor_spec.to_pbtxt_file(path, wrap(nest))
-    deeper = type(message)()
-    deeper.list_value.values.add().CopyFrom(message)
-    packed.Pack(deeper)
-    with pytest.raises(ValueError, match="at most 100 deep"):
+    text = before * 100 + text_format.MessageToString(tensor_spec.to_proto(nests[0])) + after * 100
+    path.write_text(text, "utf-8")
+    assert tensor_spec.from_pbtxt_file(path) == nests[100]
+    packed.Pack(text_format.Parse(text, type(message)()))
+    with pytest.raises(ValueError, match="more than 30 deep"):
         tensor_spec.from_packed_proto(packed)
+
+
+def test_a_named_tuple_pickled_in_format_2_opens():
+    saved = b"cjaxagents.specs.files.named_tuples\nMove(push, gear)\n."
+    assert pickle.loads(saved) is type(tensor_spec.from_proto(tensor_spec.to_proto(NEST))["move"])
 
 
 def test_damage_inside_a_packed_nest_is_named():

@@ -13,7 +13,7 @@ from jaxagents._core.runs import preceding
 from jaxagents.data.minari.spaces import cast_real, map_space
 from jaxagents.history.fields import Fields, continues, mark_interrupted_ends, reward_shape_of
 from jaxagents.history.steps import Steps, checked_steps, fields_of
-from jaxagents.specs.conformance import within
+from jaxagents.specs.bounds import within
 from jaxagents.specs.conversions import from_gymnasium
 
 

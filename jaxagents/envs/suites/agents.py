@@ -8,7 +8,7 @@ import jax
 
 from jaxagents._core.arrays import namespace
 from jaxagents._core.types import PyTree
-from jaxagents.specs.transforms import add_outer_dim
+from jaxagents.specs.tensor_spec import add_outer_dim
 
 
 class ByAgent:

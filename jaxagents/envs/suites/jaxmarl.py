@@ -1,7 +1,6 @@
 """JaxMARL, bare or in its wrappers. It has no `env_params`, and no flag for truncation."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxagents.envs.env import Env, Restart, WrappedStep
 from jaxagents.envs.suites import brax, common
 from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import OWN_ENV, is_a, overrides
+from jaxagents.specs.conversions import map_space
 
 _STORM = (
     "InTheGrid",
@@ -209,11 +209,10 @@ def _seen_spec(env: Any, agent: Any, seen: PyTree) -> PyTree:
 
 
 def _spec(space: Any) -> PyTree:
-    parts = getattr(space, "spaces", space)
-    if isinstance(parts, Mapping):
-        return {key: _spec(part) for key, part in parts.items()}
-    if isinstance(parts, Sequence):
-        return tuple(map(_spec, parts))
+    return map_space(_leaf_spec, space)
+
+
+def _leaf_spec(_: str, space: Any) -> specs.Spec:
     if hasattr(space, "low"):
         return specs.BoundedTensorSpec(space.shape, space.dtype, space.low, space.high)
     counts = space.n if hasattr(space, "n") else space.num_categories

@@ -1,7 +1,14 @@
-"""Nests of specs as `tensorflow.StructuredValue` messages, the form that TF-Agents saves."""
+"""Spec files as TF-Agents saves them: a `tensorflow.StructuredValue` message, or its text form."""
 
+import collections
+import functools
 import math
+import os
+import re
+import shutil
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,19 +19,58 @@ from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import BoundedTensorSpec, TensorSpec
-from jaxagents.specs.files.messages import DTYPES, protobuf, structured_value_class
-from jaxagents.specs.files.named_tuples import named_tuple
-from jaxagents.specs.nests import is_bounded, is_spec, not_a_spec
-from jaxagents.specs.transforms import at_path
+from jaxagents.specs.file_schema import DTYPES, protobuf, structured_value_class
+from jaxagents.specs.nests import at_path, is_bounded, is_spec, not_a_spec
 
 if TYPE_CHECKING:
     from google.protobuf import any_pb2
     from google.protobuf.message import Message
 
 MAX_BYTES = 64 * 2**20
-MAX_DEPTH = 100
-TOO_DEEP = mistake("spec", f"nesting at most {MAX_DEPTH} deep", "more", "Flatten the nest.")
+# Protobuf prints and unpacks 100 levels of messages, and each dict takes three of them.
+MAX_DEPTH_TO_WRITE = 30
+MAX_DEPTH_TO_READ = 100  # Its parser of text goes deeper.
 _DTYPE_NAMES = {dtype.number: name for name, dtype in DTYPES.items()}
+
+
+def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
+    """Reads a nest of tensor specs, such as `PolicySaver`'s `policy_specs.pbtxt`.
+
+    A missing file is a `FileNotFoundError`, and a bad one a `ValueError` that names the file and
+    the cause. The limits are 64 MiB for the file, as much for its bounds, and 100 levels.
+    """
+    text_format = protobuf("text_format")
+    path = Path(spec_path)
+    try:
+        _check_size(path.stat().st_size)
+        message = text_format.Parse(path.read_text("utf-8-sig"), structured_value_class()())
+        return from_proto(message)
+    except RecursionError:
+        cause = _too_deep(MAX_DEPTH_TO_READ)
+    except UnicodeDecodeError as error:
+        cause = f"{error}. Save it as UTF-8 text."
+    except (text_format.ParseError, ValueError) as error:
+        cause = f"{error!s:.500}"  # The parser quotes the whole line, however long.
+    raise ValueError(f"Cannot read specs from {spec_path}: {cause}")
+
+
+def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
+    """Writes a nest of specs, making missing directories. A failure leaves an old file whole."""
+    content = protobuf("text_format").MessageToString(to_proto(spec)).encode()
+    _check_size(len(content))
+    path = Path(output_path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def to_proto(spec: PyTree) -> Any:
@@ -55,18 +101,29 @@ def from_packed_proto(spec_packed_proto: "any_pb2.Any") -> PyTree:
     subject, expected = "spec_packed_proto", "an Any that holds a tensorflow.StructuredValue"
     if not hasattr(spec_packed_proto, "Unpack"):
         raise TypeError(mistake(subject, expected, type(spec_packed_proto).__name__))
-    message = structured_value_class(shallow=True)()
+    message = structured_value_class()()
     try:
         if spec_packed_proto.Unpack(message):
             return from_proto(message)
     except protobuf("message").DecodeError as error:
-        raise ValueError(mistake(subject, expected, f"damaged bytes ({error})")) from error
+        found = f"damaged bytes, or nesting more than {MAX_DEPTH_TO_WRITE} deep ({error})"
+        raise ValueError(mistake(subject, expected, found)) from error
     raise ValueError(mistake(subject, expected, spec_packed_proto.type_url or "an empty one"))
 
 
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        expected = f"at most {MAX_BYTES >> 20} MiB"
+        raise ValueError(mistake("file", expected, f"{size:,} bytes", "Use scalar bounds."))
+
+
+def _too_deep(limit: int) -> str:
+    return mistake("spec", f"nesting at most {limit} deep", "more", "Flatten the nest.")
+
+
 def _write(node: Any, message: Any, path: str, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(TOO_DEEP)
+    if depth > MAX_DEPTH_TO_WRITE:
+        raise ValueError(_too_deep(MAX_DEPTH_TO_WRITE))
     if is_spec(node):
         return _write_spec(node, message, path)
     if node is None:
@@ -94,7 +151,7 @@ def _write(node: Any, message: Any, path: str, depth: int) -> None:
             _write(child, pair.value, f"{path}{key}", depth + 1)
         # Refuses names that could not be read back, such as a field's with a leading underscore.
         fields = tuple(pair.key for pair in message.named_tuple_value.values)
-        at_path(path, named_tuple, type(node).__name__, fields)
+        at_path(path, _named_tuple, type(node).__name__, fields)
 
 
 def _write_spec(spec: Any, message: Any, path: str) -> None:
@@ -131,10 +188,8 @@ class _Reader:
         self.bytes_left = MAX_BYTES
 
     def nest(self, message: Any, path: str, depth: int) -> PyTree:
-        if depth > MAX_DEPTH:
-            raise ValueError(TOO_DEEP)
-        if isinstance(message, bytes):  # The child of a shallow message.
-            message = structured_value_class(shallow=True).FromString(message)
+        if depth > MAX_DEPTH_TO_READ:
+            raise ValueError(_too_deep(MAX_DEPTH_TO_READ))
         kind = message.WhichOneof("kind")
         proto: Any = kind and getattr(message, kind)
 
@@ -153,7 +208,7 @@ class _Reader:
                 return items if kind == "list_value" else tuple(items)
             case "named_tuple_value":
                 fields = tuple(pair.key for pair in proto.values)
-                build = at_path(path, named_tuple, proto.name, fields)
+                build = at_path(path, _named_tuple, proto.name, fields)
                 return build(*[read(pair.value, f".{pair.key}") for pair in proto.values])
         raise ValueError(mistake(path, "a spec or a container of specs", kind or "an empty value"))
 
@@ -206,3 +261,22 @@ def _dtype(proto: Any) -> np.dtype:
         found = known[proto.dtype].name if proto.dtype in known else proto.dtype
         raise ValueError(mistake("dtype", "numbers or booleans, which JAX arrays hold", found))
     return np.dtype(_DTYPE_NAMES[proto.dtype])
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    """One class for each name and fields, so that all copies of a nest have one tree structure.
+
+    Pickle stores a class as its module and qualified name. That name is like `Move(push, gear)`,
+    from which `__getattr__` makes the class again in any process.
+    """
+    cls = collections.namedtuple(name, fields, module=__name__)  # type: ignore[misc]
+    cls.__qualname__ = f"{name}({', '.join(fields)})"
+    return cls
+
+
+def __getattr__(qualified_name: str) -> Any:
+    match = re.fullmatch(r"(.+)\((.*)\)", qualified_name)
+    if match is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {qualified_name!r}")
+    return _named_tuple(match[1], tuple(match[2].replace(",", "").split()))

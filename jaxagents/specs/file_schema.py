@@ -11,7 +11,7 @@ from jaxagents._core.optional import import_optional
 
 
 class DataType(NamedTuple):
-    name: str  # In TensorFlow's `DataType` enum, as `number` is.
+    name: str  # The name and the number in TensorFlow's `DataType` enum.
     number: int
     value_field: str = ""  # The field of `TensorProto` that lists such values, if any.
 
@@ -96,18 +96,14 @@ def protobuf(module: str) -> ModuleType:
 
 
 @functools.cache
-def structured_value_class(*, shallow: bool = False) -> Any:
-    """The class of `tensorflow.StructuredValue` messages.
-
-    A shallow one reads the same bytes, but leaves a container's children undecoded. Protobuf
-    decodes only 100 levels of messages at once, and each dict takes three.
-    """
+def structured_value_class() -> Any:
+    """The class of `tensorflow.StructuredValue` messages."""
     descriptors = protobuf("descriptor_pb2")
     file = descriptors.FileDescriptorProto(
         name="jaxagents/specs.proto", package="tensorflow", syntax="proto3"
     )
     data_type = file.enum_type.add(name="DataType")
-    # Strings are known only so that a string spec is refused with its path.
+    # DT_STRING is listed so that a string spec parses, and can then be refused with its path.
     for dtype in DataType("DT_INVALID", 0), DataType("DT_STRING", 7), *DTYPES.values():
         data_type.value.add(name=dtype.name, number=dtype.number)
 
@@ -119,8 +115,6 @@ def structured_value_class(*, shallow: bool = False) -> Any:
         for field_name, (number, kind, repeated) in fields.items():
             label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
             field = message.field.add(name=field_name, number=number, label=label)
-            if shallow and kind == "StructuredValue":
-                kind = "bytes"
             if kind.islower():
                 field.type = field.Type.Value(f"TYPE_{kind.upper()}")
             else:

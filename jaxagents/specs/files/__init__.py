@@ -1,1 +1,0 @@
-"""Specs as protobuf messages, and as the pbtxt files that TF-Agents writes."""
