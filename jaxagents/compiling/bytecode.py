@@ -35,7 +35,7 @@ class Read(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def reads_in(code: CodeType) -> tuple[Read, ...]:
-    """Those of nested functions too. To assign to something, or count it up, is not to read it."""
+    """What `code` and its nested functions read. The target of `=` or of `+= 1` is left out."""
     found, tokens, i = [], [*_tokens(code), *[("end", None)] * 2], 0
     while i < len(tokens) - 2:
         kind, name = tokens[i]

@@ -1,8 +1,9 @@
 """The values that `jax.jit` takes for constants: what a function names besides its arguments.
 
 One walk follows the user's own code to its globals, its closure and its `self`, and on through
-the functions and methods that it names. It leaves a flat list of probes, which is quick to run
-again. Probes start from the function and keep no object alive.
+the functions and methods that it names. It leaves a flat list of *probes*, each of which reads one
+value again and says whether it is the same. They are quick to run at every call, and since they
+start from the function, they keep no object alive.
 """
 
 import collections
@@ -32,13 +33,19 @@ _PLAIN = (Number, str, bytes, np.generic, type(None))
 _DICTS = (dict, collections.UserDict)
 _CONTAINERS = (*_DICTS, list, tuple, collections.deque, set)
 _WRITES = {"append", "appendleft", "extend", "add", "update", "clear"}
-_MISSING = object()
+MISSING = object()
 _HEAP_TYPE = 1 << 9  # CPython's flag on a class that was made at run time
 
 
 @dataclasses.dataclass(slots=True)
 class _Probe:
-    """Reads a value from that of an earlier probe. `same` also sees all the values so far."""
+    """Reads one value again, and tests it.
+
+    Attributes:
+        parent: The index of the earlier probe whose value is given to `read`.
+        same: Takes the value and those of all earlier probes, and says whether it is unchanged.
+        numeric: Whether the value is a number or an array, which a trace must not change.
+    """
 
     parent: int
     read: Callable[[Any], Any]
@@ -49,6 +56,8 @@ class _Probe:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Node:
+    """A value that the walk has met, with the index of the probe that reads it."""
+
     index: int
     value: Any
     path: str
@@ -56,12 +65,13 @@ class _Node:
 
 
 class Constants:
-    """What `function` names, as it is now. It may also be a container of functions.
+    """A record of the values that `function` names. It may also be a container of functions.
 
-    `attributes` are those that a library reads from the objects that it finds there.
+    `attributes` names more attributes to watch on every object: those that a library reads, since
+    the walk does not follow a library's code.
 
     Attributes:
-        held_variables: The paths of the NNX variables that it is bound to.
+        held_variables: The paths of the NNX variables in its `self`, or in a partial's arguments.
     """
 
     def __init__(self, function: Any, name: str, attributes: Iterable[str]) -> None:
@@ -78,7 +88,7 @@ class Constants:
     def advanced(self, function: Any) -> list[str]:
         """The paths of the numbers, arrays and random generators that have moved on.
 
-        Anything else that a trace changes is taken for a cache or a log.
+        Anything else that a trace changes is assumed to be a cache or a log, and is allowed.
         """
         moved = [path for path, x, position in self._generators if _position(x) != position]
         changes = self._changes(function)
@@ -106,8 +116,18 @@ def can_be_edited(value: Any) -> bool:
     return type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """A copy of an object's attributes, from its dict and its slots. An empty slot is `MISSING`."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if inspect.ismemberdescriptor(slot):
+                attributes[name] = _attempt(slot.__get__, value)
+    return attributes
+
+
 def package_of(cls: type) -> str:
-    """The top of a class's module name. One that `exec` defined only claims to be a builtin."""
+    """The package that defines a class, or "" if `exec` did and so left it in `builtins`."""
     package = str(cls.__module__).partition(".")[0]
     return "" if package == "builtins" and cls.__flags__ & _HEAP_TYPE else package
 
@@ -127,11 +147,13 @@ class _Walk:
         self._home = str(getattr(innermost(function), "__module__", "")).partition(".")[0]
         self._nodes: dict[Any, _Node] = {id(function): root}
         self._done: set[Any] = set()
-        # An object that is handed on whole may be asked for any attribute that any code names.
+        # When code passes an object on whole, we cannot tell who reads it. So on these objects we
+        # watch every attribute whose name appears in any code that the walk has read.
         self._objects: list[_Node] = []
         self._names = {"__call__", "__getitem__", "__iter__", "__len__", "setup", *attributes}
 
         self._use(root)
+        # Each round may find more objects and more names. Repeat until one finds neither.
         size = 0
         while size < (size := len(self._objects) + len(self._names)):
             for node in list(self._objects):
@@ -150,13 +172,17 @@ class _Walk:
         return is_new
 
     def _child(self, parent: _Node, key: Any, read: Any, path: str, bound: bool = True) -> _Node:
-        """Adds a probe. At first it tests only the type of anything but a plain value."""
+        """Adds a probe for `read(parent.value)`.
+
+        A number, a string or the like is compared by value. Anything else is compared only by its
+        type, until `_pin` asks for the very same object.
+        """
         if (parent.index, key) in self._nodes:
             return self._nodes[parent.index, key]
         value = _attempt(read, parent.value)
         node = _Node(len(self.probes), value, path, parent.bound and bound)
         probe = _Probe(parent.index, read, _same_type_as(value), path)
-        if isinstance(value, _PLAIN) or value is _MISSING:
+        if isinstance(value, _PLAIN) or value is MISSING:
             probe.same = _equal_to(value)
             probe.numeric = isinstance(value, Number) and not isinstance(value, bool)
         elif (known := self._nodes.setdefault(id(value), node)) is not node:
@@ -202,7 +228,7 @@ class _Walk:
     def _use(self, node: _Node) -> None:
         """Watches all of a value."""
         value = node.value
-        if isinstance(value, _PLAIN) or value is _MISSING or not self._is_new("use", node):
+        if isinstance(value, _PLAIN) or value is MISSING or not self._is_new("use", node):
             return
         if isinstance(value, _CONTAINERS):
             self._use_items(node)
@@ -217,9 +243,9 @@ class _Walk:
             self._pin(node).numeric = True
             if can_be_edited(value):
                 self._summary(node, checksum, numeric=True)
-        elif inspect.isfunction(value) or "__wrapped__" in _attributes(value):
+        elif inspect.isfunction(value) or "__wrapped__" in attributes_of(value):
             self._call(node, [], {})
-        elif type(value) is types.SimpleNamespace:  # It is no more than its attributes.
+        elif type(value) is types.SimpleNamespace:  # A new one with equal attributes is the same.
             self._objects.append(node)
         else:
             self._pin(node)
@@ -250,8 +276,8 @@ class _Walk:
         value, is_class = node.value, inspect.isclass(node.value)
         classes = (value if is_class else type(value)).__mro__
         bases = [cls for cls in classes if self._is_users(package_of(cls))]
-        names = set() if is_class else _attributes(value)
-        # A library reads all of a pytree, whatever the user's code names.
+        names = set() if is_class else set(attributes_of(value))
+        # JAX and Flax read all of a pytree or an NNX object, whatever the user's code names.
         if not (is_nnx(value) or (bases and not jax.tree_util.all_leaves([value]))):
             names &= self._names
         for name in sorted(names):
@@ -260,7 +286,8 @@ class _Walk:
         wanted = self._names | ({"__init__"} if is_class else set())
         for cls in bases:
             for name in sorted(vars(cls).keys() & wanted):
-                if inspect.isfunction(method := vars(cls)[name]):  # Overridden too, for `super`.
+                # A method that a subclass overrides is followed too, since `super` may call it.
+                if inspect.isfunction(method := vars(cls)[name]):
                     self._call(self._fixed(node, method), [] if is_class else [node], {})
                 else:
                     self._follow(node, (("attribute", name),))
@@ -276,7 +303,7 @@ class _Walk:
         return True
 
     def _fixed(self, node: _Node, function: Any) -> _Node:
-        """A function of `node`'s class, which is tested already."""
+        """The node of a method or getter of `node`'s class, which is assumed not to be replaced."""
         return self._child(node, ("fixed", id(function)), lambda _: function, node.path)
 
     def _call(self, node: _Node, args: list[_Node], keywords: dict[str, _Node]) -> None:
@@ -298,7 +325,7 @@ class _Walk:
             return self._call(self._attribute(node, "func", node.path), args, keywords)
 
         self._pin(node)
-        if wraps := "__wrapped__" in _attributes(value):
+        if wraps := "__wrapped__" in attributes_of(value):
             self._call(self._attribute(node, "__wrapped__", node.path), args, keywords)
         if inspect.isfunction(value) and self._is_users(value.__globals__.get("__name__")):
             self._read_code(node, args, keywords)
@@ -342,12 +369,7 @@ def _attempt(read: Callable[[Any], Any], holder: Any) -> Any:
     try:
         return read(holder)
     except Exception:  # Code may name what is not there, in a branch that it does not take.
-        return _MISSING
-
-
-def _attributes(value: Any) -> set[str]:
-    slots = (getattr(cls, "__slots__", ()) for cls in type(value).__mro__)
-    return {*getattr(value, "__dict__", ()), *(n for s in slots for n in s if n[:2] != "__")}
+        return MISSING
 
 
 def _is_variable(value: Any) -> bool:

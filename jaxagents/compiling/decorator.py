@@ -2,18 +2,41 @@
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar, overload
 
-from jaxagents._core.errors import mistake
+import jax
+
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents.compiling import lifting
-from jaxagents.compiling.jitted import Jitted, check_options
-from jaxagents.compiling.programs import Programs
+from jaxagents.compiling.guard import unchanged
+from jaxagents.compiling.programs import Programs, Source
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FIX = "Pass what changes as an argument, or keep it in an nnx.Variable of an nnx.Module."
+_SHAPES = "JAX compiles once for each shape: pad to one, or see jax.export.symbolic_shape."
+_CONTROL_FLOW = "JAX converts no Python control flow: use jax.lax.cond, scan and while_loop."
+_ALWAYS_XLA = "jax.jit always compiles with XLA: drop it, or debug under jax.disable_jit()."
+_TENSORFLOW_OPTIONS = {
+    "input_signature": "To fix the inputs, use jax.jit(f).lower(jax.ShapeDtypeStruct(...)).",
+    "autograph": _CONTROL_FLOW,
+    "experimental_autograph_options": _CONTROL_FLOW,
+    "jit_compile": _ALWAYS_XLA,
+    "experimental_compile": _ALWAYS_XLA,
+    "reduce_retracing": _SHAPES,
+    "experimental_relax_shapes": _SHAPES,
+    "experimental_follow_type_hints": "jax.jit traces all but its static_argnames.",
+    "experimental_implements": "To name an operation for the compiler, use jax.lax.composite.",
+    "experimental_attributes": "Pass settings for XLA as compiler_options.",
+}
+
+# The owner and the NNX objects of the call in progress, for a trace to read. If they were passed
+# as arguments, the jit cache would keep them alive.
+_CALL: ContextVar[tuple[Any, lifting.Originals | None]] = ContextVar("call")
 
 
 @overload
@@ -42,7 +65,7 @@ def function_in_tf1(*args: Any, **options: Any) -> Any:
     >>> float(agent.total[...])
     6.0
     """
-    check_options(options)
+    _check_options(options)
 
     def decorate(*functions: Any) -> Callable[..., Any]:
         if len(functions) != 1 or not callable(functions[0]):
@@ -52,6 +75,16 @@ def function_in_tf1(*args: Any, **options: Any) -> Any:
         return _compile(functions[0], options)
 
     return decorate(*args) if args else decorate
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """Refuses what `jax.jit` would. For an option of `tf.function`, it names what JAX has."""
+    for name in options:
+        if name in _TENSORFLOW_OPTIONS:
+            found = f"TensorFlow's {name}"
+            fix = _TENSORFLOW_OPTIONS[name]
+            raise TypeError(mistake("function_in_tf1", "options of jax.jit", found, fix))
+    inspect.signature(jax.jit).bind(None, **options)
 
 
 def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
@@ -64,7 +97,7 @@ def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[
     if next(iter(inspect.signature(function).parameters), None) in ("self", "cls"):
         return _method(function, options)
     programs = _programs(function, options, is_method=False)
-    # JAX does not trace what a partial has bound, so that is guarded like a method's owner.
+    # JAX does not trace a partial's bound arguments, so they are guarded like a method's owner.
     owner = function if isinstance(function, functools.partial) else None
 
     @functools.wraps(function, updated=())
@@ -75,7 +108,7 @@ def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[
 
 
 def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """Compiles `function(self, ...)`: once for a class of NNX owners, and for each other owner."""
+    """Compiles `function(self, ...)` for each owner. NNX owners of one class share a program."""
     programs = _programs(function, options, is_method=True)
 
     @functools.wraps(function, updated=())
@@ -87,6 +120,72 @@ def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[.
     return compiled
 
 
-def _programs(function: Any, options: dict[str, Any], is_method: bool) -> Programs[Jitted]:
+class _Jitted:
+    """One `jax.jit` of a user's function, with a hidden first argument and result for NNX state.
+
+    The owner is passed to each call and never stored, so that it can be freed.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], options: dict[str, Any], is_method: bool, source: Source
+    ) -> None:
+        name = source.name
+
+        def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            owner, originals = _CALL.get()
+            roots = [("self" if is_method else name, owner)]
+            roots += [*named_leaves(args, "args"), *named_leaves(kwargs, "kwargs")]
+
+            def run(owner: Any, args: Any, kwargs: Any) -> Any:
+                return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
+
+            with source.tracing():
+                if state is None or originals is None:
+                    with unchanged(name, roots, []):
+                        return run(owner, args, kwargs), None
+                with unchanged(name, roots + originals.named_arguments(), originals.nodes):
+                    return originals.run_on_copies(state, run, args, kwargs)
+
+        # jax.jit reads the signature to match argument numbers with names.
+        parameters = list(inspect.signature(function).parameters.values())
+        if is_method and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL:
+            del parameters[0]
+        hidden = inspect.Parameter("_nnx_state", inspect.Parameter.POSITIONAL_ONLY)
+        vars(traced)["__signature__"] = inspect.Signature([hidden, *parameters])
+        traced.__name__ = traced.__qualname__ = name
+        self._jitted = jax.jit(traced, **_shifted(options))
+
+    def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=lifting.is_nnx)
+        if not (lifting.is_nnx(owner) or any(map(lifting.is_nnx, leaves))):
+            return self._call(owner, None, None, args, kwargs)[0]
+        with lifting.lifted(owner, args, kwargs) as (originals, state, args, kwargs):
+            return originals.write_back(
+                *self._call(originals.owner, originals, state, args, kwargs)
+            )
+
+    def _call(self, owner: Any, originals: Any, state: Any, args: Any, kwargs: Any) -> Any:
+        token = _CALL.set((owner, originals))
+        try:
+            return self._jitted(state, *args, **kwargs)
+        finally:
+            _CALL.reset(token)
+
+
+def _shifted(options: dict[str, Any]) -> dict[str, Any]:
+    """The same options, for a function with one more argument in front and one more result."""
+    options = dict(options)
+    for name in ("static_argnums", "donate_argnums"):
+        if (numbers := options.get(name)) is not None:
+            numbers = numbers if hasattr(numbers, "__iter__") else [numbers]
+            options[name] = tuple(operator.index(n) + int(n >= 0) for n in numbers)
+    if isinstance(options.get("in_shardings"), tuple | list):
+        options["in_shardings"] = (None, *options["in_shardings"])
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    return options
+
+
+def _programs(function: Any, options: dict[str, Any], is_method: bool) -> Programs[_Jitted]:
     name = getattr(function, "__name__", type(function).__name__)
-    return Programs(functools.partial(Jitted, function, options, is_method), name, _FIX)
+    return Programs(functools.partial(_Jitted, function, options, is_method), name, _FIX)

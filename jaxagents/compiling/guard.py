@@ -1,4 +1,8 @@
-"""Catching what compiling would lose: changes to Python objects, and weights read only once."""
+"""Catching what compiling would lose: changes to Python objects, and weights read only once.
+
+The guard looks at everything that an owner or argument holds, but only while a function is traced.
+The walk in `constants` is repeated at every call, so it looks only at what the code names.
+"""
 
 import collections
 import contextlib
@@ -14,9 +18,16 @@ import jax
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import is_nnx_type
 from jaxagents.compiling import lifting
-from jaxagents.compiling.constants import LIBRARIES, can_be_edited, checksum, package_of
+from jaxagents.compiling.constants import (
+    LIBRARIES,
+    MISSING,
+    attributes_of,
+    can_be_edited,
+    checksum,
+    package_of,
+)
 
-_CONTAINERS = (dict, list, set, collections.deque, bytearray)
+_MUTABLE_CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _USER_HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 
 _CHANGED = (
@@ -30,7 +41,7 @@ _MAKE_MODULE = (
 
 
 def _is_opaque(value: Any) -> bool:
-    """Whether `value` is left unwatched. A logger, a collector or the like fills its own caches."""
+    """Whether to ignore `value`'s attributes, since a library's object may fill its caches."""
     if isinstance(value, _USER_HOLDERS):
         return False
     if isinstance(value, type | jax.Array) or is_nnx_type(type(value), "Variable"):
@@ -39,21 +50,10 @@ def _is_opaque(value: Any) -> bool:
     return packages[0] in LIBRARIES or "jaxagents" in packages
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    """A copy of an object's attributes, from its dict and its slots."""
-    attributes = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if inspect.ismemberdescriptor(slot):
-                with contextlib.suppress(AttributeError):
-                    attributes[name] = slot.__get__(value)
-    return attributes
-
-
 def _changed_attributes(path: str, value: Any, before: dict[str, Any]) -> list[str]:
-    now, missing = _attributes(value), object()
+    now = attributes_of(value)
     return [
-        f"{path}.{n}" for n in before | now if before.get(n, missing) is not now.get(n, missing)
+        f"{path}.{n}" for n in before | now if before.get(n, MISSING) is not now.get(n, MISSING)
     ]
 
 
@@ -85,7 +85,7 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         for cls in type(value).__mro__:
             for name, item in vars(cls).items():
                 if not name.startswith("__") and (
-                    isinstance(item, _CONTAINERS) or lifting.is_nnx(item)
+                    isinstance(item, _MUTABLE_CONTAINERS) or lifting.is_nnx(item)
                 ):
                     yield f"{path}.{name}", item
 
@@ -94,7 +94,8 @@ def _watch(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Callable[
     """Returns calls that list the changes to `roots`. Refuses NNX state that is not `lifted`."""
     checks: list[Callable[[], list[str]]] = []
     seen: dict[tuple[int, bool], Any] = {}
-    # `copied`: only NNX objects and pytrees lead to this value, so the trace sees a copy of it.
+    # `copied` is True while the path has led only through NNX objects and pytrees. The trace then
+    # sees a copy of the value, and not the value itself.
     queue = collections.deque((path, value, True) for path, value in roots)
     while queue:
         path, value, copied = queue.popleft()
@@ -114,13 +115,13 @@ def _watch(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Callable[
             copied = False
         elif jax.tree_util.all_leaves([value]):
             copied = False
-        if isinstance(value, _CONTAINERS):
+        if isinstance(value, _MUTABLE_CONTAINERS):
             checks.append(functools.partial(_changed_items, path, value, _items(value)))
         elif can_be_edited(value):
             checks.append(functools.partial(_changed_array, path, value, checksum(value)))
         children = list(_children(path, value))
         if not _is_opaque(value):
-            attributes = _attributes(value)
+            attributes = attributes_of(value)
             checks.append(functools.partial(_changed_attributes, path, value, attributes))
             children += [(f"{path}.{name}", item) for name, item in attributes.items()]
         queue.extend((*child, copied) for child in children)

@@ -2,6 +2,11 @@
 
 `nnx.jit` writes every variable back, which a closed-over module forbids under `vmap` or `grad`.
 Lifting an object means passing its arrays in as arguments, and tracing a copy built from them.
+
+`update_context`, `split_context` and `merge_context` are Flax's documented way to write a
+transform. Their `flatten`, `unflatten`, `ref_index` and `index_ref` are not documented. They number
+the objects during the one walk that a call needs anyway; `nnx.iter_graph` would be a second walk.
+
 NNX is imported only once one of its objects is met; `is_nnx_type` says why.
 """
 
@@ -22,7 +27,8 @@ from jaxagents._core.types import PyTree
 
 State = tuple[Any, list[Any]]  # a graph's structure, and its arrays
 
-# A module may store one of these bound to itself: under a trace, it acts on the module's copy.
+# The methods that `function_in_tf1` has made. A module may safely store one that is bound to
+# itself, since under a trace it acts on the module's copy.
 COMPILED_METHODS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 _TAG = "jaxagents.function_in_tf1"
@@ -75,6 +81,7 @@ def take_out(tree: PyTree, objects: list[Any], is_leaf: Callable[[Any], bool] = 
 
 
 def put_back(tree: PyTree, objects: list[Any]) -> PyTree:
+    """The reverse of `take_out`."""
     return jax.tree.map(
         lambda leaf: objects[leaf.index] if isinstance(leaf, _Placeholder) else leaf,
         tree,
@@ -83,7 +90,7 @@ def put_back(tree: PyTree, objects: list[Any]) -> PyTree:
 
 
 class _Snapshot:
-    """What a tree holds, by identity and no deeper than the next NNX object."""
+    """A tree's leaves, to tell later whether any was replaced. NNX objects count as leaves."""
 
     structure: Any
 
@@ -100,7 +107,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _mark_arrays_as_data(node: Any) -> None:
-    """Flax can take a new attribute that is traced for a static one, which would leak it."""
+    """Marks attributes that hold tracers, which would leak if Flax took them for static."""
     from flax import nnx
 
     if isinstance(node, nnx.Pytree):
@@ -116,9 +123,17 @@ class _Metadata:
 
 
 class _Changes(NamedTuple):
-    values: dict[int, Any]  # the new values of variables, by their place among the nodes
-    metadata: dict[int, _Metadata]  # of the variables in `graph`: Flax does not write it back
-    graph: State  # the NNX objects in the result, then those whose attributes changed
+    """What a trace did to the copies. Variables go by their index in `Originals.nodes`.
+
+    Attributes:
+        values: The new value of each variable that changed.
+        metadata: The metadata of each variable in `graph`, which Flax does not write back.
+        graph: The NNX objects in the result, then those whose attributes changed.
+    """
+
+    values: dict[int, Any]
+    metadata: dict[int, _Metadata]
+    graph: State
 
 
 @dataclasses.dataclass
@@ -164,11 +179,12 @@ class Originals:
             _mark_arrays_as_data(node)
         with nnx.split_context(_TAG) as splitting:
             graph = splitting.flatten(outputs + rebuilt, with_paths=False)
-            metadata = {
-                i: _Metadata(variable.get_metadata())
-                for i, variable in variables.items()
-                if variable in splitting.ref_index
-            }
+        in_graph = {id(node) for _, node in nnx.iter_graph(outputs + rebuilt, graph=True)}
+        metadata = {
+            i: _Metadata(variable.get_metadata())
+            for i, variable in variables.items()
+            if id(variable) in in_graph
+        }
         after = {i: variable.get_raw_value() for i, variable in variables.items()}
         changed = {i: value for i, value in after.items() if values[i].differs(value)}
         return result, _Changes(changed, metadata, graph)
@@ -177,7 +193,8 @@ class Originals:
         """Updates the caller's objects, and returns the function's own result."""
         from flax import nnx
 
-        # Variables go first: a transform that forbids the update then leaves no module half built.
+        # An outer transform may forbid the update. Variables are written first, so that it raises
+        # before Flax has begun to rebuild any module.
         for index, metadata in changes.metadata.items():
             self.nodes[index].set_metadata(dict(metadata.items))
         for index, value in changes.values.items():

@@ -1,4 +1,4 @@
-"""A user's function is compiled for as long as it lives and what it names stays the same."""
+"""Compiled programs, each kept until its function is freed or its constants change."""
 
 import collections
 import contextlib
@@ -16,10 +16,11 @@ from jaxagents.compiling.constants import Constants, innermost
 
 Compiled = TypeVar("Compiled")
 
-# Functions that cannot be held weakly, or that are equal to their copies, are kept: this many.
+# Most functions are held weakly. Those that cannot be, or that equal their copies, are held
+# strongly, and only this many of them.
 _MAX_KEPT = 32
-# JAX remembers the traces of inner `jit`s and loops, with their old constants. Under a new value
-# of this, it traces them again.
+# JAX caches the traces of inner `jit`s and loops, with their old constants. This context is part of
+# its cache key, so giving it a new value has them traced again.
 _VERSION = jax.make_user_context(None)
 
 
@@ -36,7 +37,7 @@ class Source:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[Any]:
-        """Gives the function, for a program to trace."""
+        """Gives the function to trace, and records its constants. Raises if the trace moves one."""
         function = self._held()
         if self._method is not None:
             function = types.MethodType(self._method, function)
@@ -51,13 +52,13 @@ class Source:
 
 
 class Programs(Generic[Compiled]):
-    """What `build` makes of each function's `Source`.
+    """One program for each function, built again when the function's constants change.
 
     Args:
         build: Sets up the `jit`s, which reach the function only through `source.tracing`.
         name: What to call the function in a message.
         fix: Where a user should keep the values that change.
-        warn_if_new: Whether a stream of new functions is a mistake, like one that keeps changing.
+        warn_if_new: Whether to warn of a new function at every call, as of one that keeps changing.
         attributes: As for `Constants`.
     """
 
@@ -91,7 +92,7 @@ class Programs(Generic[Compiled]):
                 return program
 
         code = getattr(innermost(function), "__code__", type(innermost(function)))
-        # Under the caller's own `jit`, this happens only as often as that is traced.
+        # Inside the caller's own `jit` this runs once for each trace, which wastes nothing.
         if (changed or self._warn_if_new) and not is_traced(arguments):
             self._warn_of_waste(code, changed)
         source = Source(
@@ -112,7 +113,8 @@ class Programs(Generic[Compiled]):
 
     def _warn_of_waste(self, code: Any, changed: str | None) -> None:
         """Warns once, if the same code is compiled again and again for a few calls each time."""
-        # A few versions that are all still alive, such as a league's, are no waste.
+        # Up to eight functions that share code and are all alive, such as a league's players, are
+        # not counted as waste.
         alive = sum(x[2] is code for k, x in list(self._programs.items()) if k not in self._kept)
         wasted = self._builds[code] - (0 if changed else min(alive, 8))
         self._builds[code] += 1

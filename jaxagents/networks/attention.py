@@ -38,7 +38,7 @@ def attention_mask(
         fix = "Put the flags of the remembered rows in front."
         expected = f"shape [memory + T, B], with memory={memory}"
         raise ValueError(mistake("is_first", expected, starts.shape, fix))
-    refuse_not_flags(is_first, "is_first")  # A mask has no NaN to give.
+    refuse_not_flags(is_first, "is_first")  # A boolean mask could not show the mistake as NaN.
     if valid is not None:
         refuse_not_flags(valid, "valid")
         valid = as_flags(valid, "valid")
@@ -46,7 +46,7 @@ def attention_mask(
     reach = len(starts) if window is None else min(static_int(window, "window", 1), len(starts))
 
     def pairs(x: ArrayLike) -> tuple[jax.Array, jax.Array]:
-        """A value a row, lined up as that of each query and that of each key."""
+        """Lays out `[memory + T, B]` values twice: along the queries, and along the keys."""
         lanes_first = jnp.moveaxis(jnp.asarray(x), 0, -1)
         return lanes_first[..., None, memory:, None], lanes_first[..., None, None, :]
 

@@ -38,7 +38,7 @@ class FrameStack:
 
     Args:
         size: How many observations a stack holds.
-        pad: What comes before an episode's first: `"zeros"`, or with `"edge"` that one again.
+        pad: What stands before an episode's first observation: `"zeros"`, or `"edge"` to repeat it.
 
     >>> from jaxagents.envs import Collector
     >>> from jaxagents.specs import TensorSpec
@@ -122,7 +122,8 @@ def _read(timestep: Seen) -> tuple[PyTree, jax.Array, jax.Array]:
         raise TypeError(mistake("timestep", "a TimeStep", type(timestep).__name__, fix))
 
     def flags(name: str) -> jax.Array:
-        refuse_not_flags(getattr(timestep, name), f"timestep.{name}")  # Pixels have no NaN to give.
+        # Frames may be integers, which could not show the mistake as NaN.
+        refuse_not_flags(getattr(timestep, name), f"timestep.{name}")
         return jnp.asarray(as_flags(getattr(timestep, name), f"timestep.{name}"))
 
     is_first, valid = flags("is_first"), flags("valid")
@@ -145,7 +146,7 @@ def _shifted(frames: PyTree, newest: PyTree, axis: int) -> PyTree:
 @partial(jax.jit, static_argnums=0)
 @on_any_mesh
 def _stacks(stack: FrameStack, frames: PyTree, steps: Steps) -> tuple[PyTree, PyTree]:
-    """What a scan of `push` gives, by one gather, and the same with each row's successor."""
+    """The stacks of observations and of successors, by one gather in place of a scan."""
     rank, lane = len(steps.shape), partial(_one_lane, stack)
     lanes = lane if rank == 1 else jax.vmap(lane, (0, 1, 1, 1), 1)
     stacks = lanes(frames, steps.observation, steps.is_first, steps.valid)

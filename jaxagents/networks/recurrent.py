@@ -1,10 +1,12 @@
 """Running a recurrent cell along time, across resets and padding."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from flax import linen
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
@@ -17,7 +19,6 @@ from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns
 from jaxagents.history.steps import from_fields, in_lanes
-from jaxagents.networks.linen import linen_scopes, no_hidden_draws
 
 Carry = TypeVar("Carry")
 Output = TypeVar("Output")
@@ -141,28 +142,29 @@ def _scan(
     check_leading(carry, "carry", shape[1:], f"a row of {like}")
     rows = tuple(inputs.values())
 
-    # One call outside the scan, which jit drops. A Linen cell makes its parameters in it.
+    # A trial call finds the carry's dtypes, and lets a Linen cell make its parameters outside the
+    # scan. Its result is not used, so `jit` drops the work.
     blank = jax.tree.map(lambda x: jnp.zeros_like(first_row(x)), rows)
-    with linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
+    with _linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
         model, _ = cell(carry, *blank)
     carry = _like_carry(carry, "carry", model)
     if "is_first" in flags:
         initial_carry = _like_carry(initial_carry, "initial_carry", carry, lanes=len(shape) - 1)
     wrong = not_flags(is_first, valid)
     if "valid" in flags:
-        # Keys stay, since one lane's may serve the whole row.
+        # Keys are not zeroed: a cell may use the key of an invalid lane for the whole row.
         rows = jax.tree.map(lambda x: x if is_key(x) else mask(flags["valid"], x), rows)
 
     def step(before: PyTree, row: Any) -> tuple[PyTree, PyTree]:
         xs, is_first, valid, wrong = row
         start = before if is_first is None else where(is_first, initial_carry, before)
-        with no_hidden_draws(scopes):
+        with _no_hidden_draws(scopes):
             after, output = cell(start, *xs)
         return spoil(wrong, (after if valid is None else where(valid, after, start), output))
 
     carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid"), wrong))
     if wrong is not None and not all(map(holds_nan, jax.tree.leaves((carry, outputs)))):
-        # A NaN in the other leaves is no warning to a caller who reads only this one.
+        # Bad flags turn the results into NaN, but some result cannot hold one: raise instead.
         refuse_not_flags(is_first, "is_first")
         refuse_not_flags(valid, "valid")
     if "valid" in flags:
@@ -193,3 +195,40 @@ def _like_carry(carry: PyTree, name: str, model: PyTree, lanes: int = 0) -> PyTr
         carry = jax.tree.map(fit, carry, model)
     check_like(carry, name, model, "the cell's carry")
     return carry
+
+
+@contextlib.contextmanager
+def _linen_scopes() -> Iterator[dict[int, Any]]:
+    """Gathers the root scopes of the Linen modules that the block calls, by identity."""
+    scopes: dict[int, Any] = {}
+
+    def note(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if (scope := context.module.scope) is not None:
+            scopes[id(scope.root)] = scope.root
+        return method(*args, **kwargs)
+
+    with linen.intercept_methods(note):
+        yield scopes
+
+
+@contextlib.contextmanager
+def _no_hidden_draws(scopes: dict[int, Any]) -> Iterator[None]:
+    """Refuses a block that takes a key from any of these Linen scopes.
+
+    Linen makes a new key by counting calls in Python. A scan traces its cell once, so every row
+    would get the same dropout mask.
+    """
+    before = [_draws(scope.rng_counters) for scope in scopes.values()]
+    yield
+    if before != [_draws(scope.rng_counters) for scope in scopes.values()]:
+        found = "a Linen module that calls make_rng, which would repeat one draw at every row"
+        fix = (
+            "Put typed keys in the inputs, shaped like the flags, and apply the module inside the "
+            "cell: module.apply(params, carry, x, rngs={'dropout': keys.ravel()[0]})."
+        )
+        raise TypeError(mistake("cell", "one whose randomness is in its inputs", found, fix))
+
+
+def _draws(counters: Any) -> int:
+    """How many keys a scope and its children have given out."""
+    return sum(map(_draws, counters.values())) if isinstance(counters, dict) else counters

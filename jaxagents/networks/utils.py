@@ -56,7 +56,7 @@ def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
     first_path, first = leaves[0]
     batch_shape = _BatchShape(first.shape[:batch_dims])
     check_leading(tree, "tree", batch_shape, first_path)
-    # Spelled out, because -1 cannot be inferred beside an empty axis.
+    # The size is spelled out, since `reshape` cannot infer -1 when an axis is empty.
     size = math.prod(batch_shape)
     flat = jax.tree.map(lambda x: jnp.asarray(x).reshape(size, *x.shape[batch_dims:]), tree)
     return flat, batch_shape

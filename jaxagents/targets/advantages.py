@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.methods import Method
 from jaxagents._core.types import ArrayLike
-from jaxagents.targets.rows import Rows, evaluate
+from jaxagents.targets.inputs import Boundaries, evaluate
 
 
 def gae(
@@ -43,14 +43,15 @@ def gae(
 
 
 def _gae(
-    rows: Rows,
+    boundaries: Boundaries,
     rewards: jax.Array,
     values: jax.Array,
     next_values: jax.Array,
     lambda_: jax.Array,
     discount: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    advantages = rows.accumulate(rewards + discount * next_values - values, discount * lambda_)
+    difference = rewards + discount * next_values - values
+    advantages = boundaries.accumulate(difference, discount * lambda_)
     return advantages, advantages + values
 
 
@@ -84,7 +85,7 @@ def vtrace(
 
 
 def _vtrace(
-    rows: Rows,
+    boundaries: Boundaries,
     rewards: jax.Array,
     values: jax.Array,
     next_values: jax.Array,
@@ -95,10 +96,10 @@ def _vtrace(
     clip_pg_rho: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     difference, decay = rewards + discount * next_values - values, discount * lambda_
-    errors = rows.accumulate(
+    errors = boundaries.accumulate(
         jnp.minimum(clip_rho, ratios) * difference, decay * jnp.minimum(1, ratios)
     )
-    advantages = jnp.minimum(clip_pg_rho, ratios) * (difference + decay * rows.next(errors))
+    advantages = jnp.minimum(clip_pg_rho, ratios) * (difference + decay * boundaries.next(errors))
     return advantages, errors + values
 
 
@@ -128,7 +129,7 @@ def retrace(
 
 
 def _retrace(
-    rows: Rows,
+    boundaries: Boundaries,
     rewards: jax.Array,
     q_values: jax.Array,
     next_values: jax.Array,
@@ -136,5 +137,6 @@ def _retrace(
     lambda_: jax.Array,
     discount: jax.Array,
 ) -> jax.Array:
-    decay = discount * lambda_ * jnp.minimum(1, rows.next(ratios))
-    return rows.accumulate(rewards + discount * next_values - decay * rows.next(q_values), decay)
+    decay = discount * lambda_ * jnp.minimum(1, boundaries.next(ratios))
+    term = rewards + discount * next_values - decay * boundaries.next(q_values)
+    return boundaries.accumulate(term, decay)

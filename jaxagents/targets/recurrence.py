@@ -1,26 +1,50 @@
-"""The one backward linear recurrence, under every target and under packing's returns.
+"""The backward linear recurrence that every target solves, as do packing's returns.
 
     x[t] = term[t] + decay[t] * x[t + 1]    where goes_on[t]
     x[t] = term[t]                          elsewhere
 
-The cut is a select, not a zero decay, so a NaN stays within its run.
+A run's end is a select rather than a zero decay, so that a NaN stays within its run.
 """
 
+from collections.abc import Callable
 from operator import itemgetter
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
-from jaxagents._core.loops import vary_alike
+from jaxagents._core.loops import read_row, vary_alike, write_row
 from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
-from jaxagents.targets.links import Link, row_by_row
-from jaxagents.targets.long_streams import in_parts
 
 _BLOCK = 8
 _LONG = 2**15  # From this many rows, one lane is solved in parts.
+_PARTS = 8
+
+
+class Link(NamedTuple):
+    """One step of the recurrence: it gives `x[t]` from `x[t + 1]`. `decay` may be a scalar."""
+
+    term: jax.Array
+    decay: jax.Array
+    goes_on: jax.Array
+
+    def __call__(self, later: jax.Array) -> jax.Array:
+        return self.term + jnp.where(self.goes_on, self.decay * later, 0)
+
+    def map(self, move: Callable[[jax.Array], Any]) -> "Link":
+        """Rearranges the rows; a scalar decay stays as it is."""
+        return Link(*(move(x) if x.ndim else x for x in self))
+
+    def row(self, t: jax.Array, axis: int = 0) -> "Link":
+        return self.map(lambda x: read_row(x, t, axis))
+
+    def joined_to(self, later: "Link") -> "Link":
+        """The link across both stretches of rows: `self(later(x))`, as one step."""
+        return Link(self(later.term), self.decay * later.decay, self.goes_on & later.goes_on)
 
 
 def solve(link: Link, method: Method) -> jax.Array:
@@ -37,7 +61,8 @@ def solve(link: Link, method: Method) -> jax.Array:
         forward = Link(term, preceding(decay) if decay.ndim else decay, preceding(goes_on, False))
         return jnp.flip(backward(forward.map(lambda x: x[::-1])), 0)
 
-    # As a linear solve, its gradient is one more solve, however the loops are written.
+    # Declared as a linear solve, so JAX gets the gradient from one more solve and never has to
+    # differentiate the loops.
     return lax.custom_linear_solve(
         lambda x: x - decay * jnp.where(goes_on, following(x), 0),
         term,
@@ -53,7 +78,58 @@ def solve_forwards(link: Link, method: Method) -> jax.Array:
 
 def _sequential(link: Link) -> jax.Array:
     is_long_stream = link.term.ndim == 1 and len(link.term) >= _LONG
-    return in_parts(link) if is_long_stream else row_by_row(link)
+    return _in_parts(link) if is_long_stream else _row_by_row(link)
+
+
+def _row_by_row(link: Link, axis: int = 0) -> jax.Array:
+    """Solves from the last row back. It overwrites the terms, which spares a second array."""
+
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        x, now, t = carry
+        # Written before the next row is read: the other order makes XLA copy `x`.
+        x = write_row(x, t, now, axis)
+        return (x, link._replace(term=x).row(t - 1, axis)(now), t - 1), None
+
+    length = link.term.shape[axis]
+    start = (link.term, lax.index_in_dim(link.term, -1, axis, False), jnp.uint32(length - 1))
+    return lax.scan(step, start, length=length)[0][0]
+
+
+@custom_vmap
+def _in_parts(link: Link) -> jax.Array:
+    """Solves one long lane, `[T]`, on a CPU.
+
+    Each row waits for the multiply and add of the next, so one lane leaves the processor idle. Here
+    the lane is cut into parts that are solved side by side, each as if nothing followed it. Then,
+    from the last joint to the first, the run that crosses a joint gets the future that it missed.
+    """
+    length = len(link.term)
+    size = -(-length // _PARTS)
+    link = link.map(lambda x: jnp.pad(x, (0, size * _PARTS - length)))
+    x = _row_by_row(link.map(lambda x: x.reshape(_PARTS, size)), axis=1).ravel()
+
+    def mend(i: jax.Array, x: jax.Array) -> jax.Array:
+        joint = (_PARTS - 1 - i) * size
+
+        def add(carry: Any) -> Any:
+            x, future, t = carry
+            future *= link.row(t).decay
+            return write_row(x, t, read_row(x, t) + future), future, t - 1
+
+        def same_run(carry: Any) -> jax.Array:
+            _, future, t = carry
+            return (joint - t <= size) & link.row(t).goes_on & (future != 0)
+
+        return lax.while_loop(same_run, add, (x, read_row(x, joint), joint - 1))[0]
+
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(_PARTS - 1), mend, x)[:length]
+
+
+@_in_parts.def_vmap
+def _side_by_side(_: int, batched: list[Link], link: Link) -> tuple[jax.Array, bool]:
+    """Under `vmap` there are several lanes, which keep the processor busy without being cut."""
+    axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+    return jax.vmap(_row_by_row, axes)(link), True
 
 
 def _parallel(link: Link) -> jax.Array:

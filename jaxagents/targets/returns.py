@@ -9,7 +9,7 @@ Every target takes plain arrays of one shape `[T, ...]`, and these arguments:
 - `stop_gradient`: whether the result is a constant to `jax.grad`.
 - `method`: `"sequential"` for CPUs, `"parallel"` for accelerators, or `"auto"`.
 
-A flag may also lead that shape with two axes or more, as `[T, B]` leads `[T, B, agents]`.
+A flag may also have just the first two or more axes: `[T, B]` for rewards of `[T, B, agents]`.
 
 Some take `active`. Each active row absorbs the inactive rows that follow it in its run: it adds
 their rewards to its own, undiscounted, and the last of them supplies the end flags, `next_values`,
@@ -25,7 +25,7 @@ from jaxagents._core.errors import static_int
 from jaxagents._core.methods import Method
 from jaxagents._core.runs import following
 from jaxagents._core.types import ArrayLike
-from jaxagents.targets.rows import Rows, evaluate
+from jaxagents.targets.inputs import Boundaries, evaluate
 
 
 def discounted_returns(
@@ -55,11 +55,14 @@ def discounted_returns(
 
 
 def _discounted(
-    rows: Rows, rewards: jax.Array, discount: jax.Array, next_values: jax.Array | None = None
+    boundaries: Boundaries,
+    rewards: jax.Array,
+    discount: jax.Array,
+    next_values: jax.Array | None = None,
 ) -> jax.Array:
     if next_values is not None:
-        rewards = rewards + discount * jnp.where(rows.goes_on, 0, next_values)
-    return rows.accumulate(rewards, discount)
+        rewards = rewards + discount * jnp.where(boundaries.goes_on, 0, next_values)
+    return boundaries.accumulate(rewards, discount)
 
 
 def lambda_returns(
@@ -85,10 +88,14 @@ def lambda_returns(
 
 
 def _lambda(
-    rows: Rows, rewards: jax.Array, next_values: jax.Array, lambda_: jax.Array, discount: jax.Array
+    boundaries: Boundaries,
+    rewards: jax.Array,
+    next_values: jax.Array,
+    lambda_: jax.Array,
+    discount: jax.Array,
 ) -> jax.Array:
-    estimate = jnp.where(rows.goes_on, 1 - lambda_, 1) * next_values
-    return rows.accumulate(rewards + discount * estimate, discount * lambda_)
+    estimate = jnp.where(boundaries.goes_on, 1 - lambda_, 1) * next_values
+    return boundaries.accumulate(rewards + discount * estimate, discount * lambda_)
 
 
 def n_step_returns(
@@ -114,12 +121,12 @@ def n_step_returns(
 
 
 def _n_step(
-    rows: Rows, n: int, rewards: jax.Array, next_values: jax.Array, discount: jax.Array
+    boundaries: Boundaries, n: int, rewards: jax.Array, next_values: jax.Array, discount: jax.Array
 ) -> jax.Array:
     returns = rewards + discount * next_values
     # Windows start one row long. `link` puts `span` more rows in front of each, and `span`
     # doubles, so the binary digits of n - 1 say which links to apply.
-    link, span = rows.link(jnp.where(rows.goes_on, rewards, returns), discount), 1
+    link, span = boundaries.link(jnp.where(boundaries.goes_on, rewards, returns), discount), 1
     more = min(n, len(rewards)) - 1
     while span <= more:
         ahead = partial(following, by=span)

@@ -20,8 +20,7 @@ from jaxagents.history.packing.order import packed_order
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs import spec_features
 from jaxagents.specs.features import plain_features
-from jaxagents.targets.links import Link
-from jaxagents.targets.recurrence import solve
+from jaxagents.targets.recurrence import Link, solve
 
 
 def pack_history(

@@ -16,8 +16,7 @@ from jaxagents._core.masking import mask, spread
 from jaxagents._core.runs import preceding
 from jaxagents._core.types import PyTree
 from jaxagents.history.steps import Steps, in_lanes
-from jaxagents.targets.links import Link
-from jaxagents.targets.recurrence import solve_forwards
+from jaxagents.targets.recurrence import Link, solve_forwards
 
 
 class Sum(NamedTuple):

@@ -16,19 +16,19 @@ from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.masking import mask, spread
 from jaxagents._core.methods import Method, check_method
-from jaxagents.targets import recurrence, turns
-from jaxagents.targets.links import Link
+from jaxagents.targets.recurrence import Link, solve
 
 _FLAGS = ("terminated", "truncated", "valid", "active")
 _FRACTIONS = ("discount", "lambda_")
 _CLIPS = ("clip_rho", "clip_pg_rho")
 _NEVER_NEGATIVE = dict.fromkeys(_CLIPS, "To clip nothing, pass float('inf').")
 _NEVER_NEGATIVE["ratios"] = "For log-ratios, pass jnp.exp(log_ratios)."
+_WITHIN_A_TURN = {"discount": 1, "lambda_": 1, "next_values": 0}
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The boundaries of `[T, ...]` rows, as an equation needs them."""
+class Boundaries:
+    """Where the runs of `[T, ...]` rows end, with the operations that must stop there."""
 
     goes_on: jax.Array
     method: Method
@@ -38,7 +38,7 @@ class Rows:
 
     def accumulate(self, term: jax.Array, decay: jax.Array) -> jax.Array:
         """`x[t] = term[t] + decay[t] * x[t + 1]`, within each run."""
-        return recurrence.solve(self.link(term, decay), self.method)
+        return solve(self.link(term, decay), self.method)
 
     def next(self, x: jax.Array) -> jax.Array:
         """The next row's `x` within each run, and zero at its end."""
@@ -53,7 +53,7 @@ def evaluate(
     method: Method,
     static: tuple[Any, ...] = (),
 ) -> Any:
-    """Calls `equation(rows, *static, **numbers)`, jitted.
+    """Calls `equation(boundaries, *static, **numbers)`, jitted.
 
     `flags` is (terminated, truncated, valid), and then `active` if the target takes it. The
     equation gets floats of one dtype that are zero in invalid rows, and `next_values` that are
@@ -88,7 +88,10 @@ def evaluate(
 
 
 def _check_flags(flags: Any, name: str, shape: tuple[int, ...]) -> None:
-    """Flags may lead the rewards, but not with one axis: `[B]` would pass for `[T]` if B = T."""
+    """Flags have the rewards' shape, or two or more of its leading axes.
+
+    One axis is not enough, since `[B]` would pass for `[T]` whenever B = T.
+    """
     if flags.ndim > len(shape) and flags.shape[: len(shape)] == shape and flags.shape[-1] != 1:
         fix = "For a reward that agents share, repeat it: jnp.stack([rewards] * agents, -1)."
         raise ValueError(mistake(name, f"shape {shape}, like rewards", flags.shape, fix))
@@ -112,7 +115,7 @@ def _evaluate(
     numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
     shape = numbers["rewards"].shape
     flags = {name: spread(x, shape) for name, x in flags.items()}
-    if shape[1:] == (1,):  # XLA vectorises along the last axis.
+    if shape[1:] == (1,):  # Drop a last axis of size 1, which is the one XLA would vectorise.
         numbers, flags, wrong = jax.tree.map(
             lambda x: x[:, 0] if x.ndim else x, (numbers, flags, wrong)
         )
@@ -132,10 +135,39 @@ def _evaluate(
     goes_on = jnp.asarray(runs.continues(flags.get("valid"), done))
     if "active" in flags:
         active = flags["active"] & flags.get("valid", True)
-        numbers = turns.as_turns(numbers, active, goes_on)
-        if not stop_gradient:  # No result reads a dropped row, but a gradient would: 0 * NaN.
-            numbers = mask(turns.in_a_turn(active, goes_on), numbers)
-    results = equation(Rows(goes_on, method), *static, **numbers)
+        numbers = _as_turns(numbers, active, goes_on)
+        if not stop_gradient:
+            # Rows outside any turn reach no result, but a NaN in them would reach the gradient.
+            numbers = mask(_in_a_turn(active, goes_on), numbers)
+    results = equation(Boundaries(goes_on, method), *static, **numbers)
     if "active" in flags:
         results = mask(active, results)
     return jax.tree.map(lambda x: x.reshape(shape), results)
+
+
+def _as_turns(
+    numbers: dict[str, jax.Array], active: jax.Array, goes_on: jax.Array
+) -> dict[str, jax.Array]:
+    """Changes the numbers so that an equation gives each active row the target of its turn.
+
+    A *turn* is an active row and the inactive rows that follow it in its run, such as a tool's
+    tokens or another player's moves. Within a turn nothing is discounted and nothing is estimated,
+    so the equation just adds up its rewards. Only its last row keeps its `discount`, `lambda_`
+    and `next_values`.
+    """
+    within = goes_on & ~runs.following(active)
+    changed = {
+        name: jnp.where(within, neutral, numbers[name])
+        for name, neutral in _WITHIN_A_TURN.items()
+        if name in numbers
+    }
+    if "values" in numbers:
+        changed["values"] = jnp.where(active, numbers["values"], 0)
+    return numbers | changed
+
+
+def _in_a_turn(active: jax.Array, goes_on: jax.Array) -> jax.Array:
+    """False for the rows before their run's first active row."""
+    time = jax.lax.broadcasted_iota(jnp.int32, active.shape, 0)
+    last_active = jax.lax.cummax(jnp.where(active, time, -1))
+    return time - last_active <= runs.positions(active, goes_on)
