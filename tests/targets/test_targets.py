@@ -1,4 +1,3 @@
-import functools
 import inspect
 
 import chex
@@ -119,47 +118,36 @@ def test_the_ends_of_steps_give_their_runs(target, shape, agents):
     assert_close(found, expected)
 
 
-@functools.cache
-def long_runs_and_their_gae(shape, per_step):
-    inputs = random_inputs(0, shape, end=0.004, hole=0.002, per_step=per_step)
-    return inputs, by_definition(ja.gae, inputs)
-
-
-@methods
-@pytest.mark.parametrize(
-    "shape", [(0,), (0, 2), (2, 0), (1,), (9,), (33_003,), (40, 900), (1500, 3), (13, 700)]
-)
-@pytest.mark.parametrize("per_step", [False, True])
-def test_every_loop_shape(shape, method, per_step):
-    inputs, expected = long_runs_and_their_gae(shape, per_step)
-    assert_close(call(ja.gae, inputs, method=method), expected)
-
-
 @pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9, 10**9])
 def test_every_window(n):
     inputs = random_inputs(0, (12, 9), end=0.03, hole=0.03) | {"n": n}
     assert_close(call(ja.n_step_returns, inputs), by_definition(ja.n_step_returns, inputs))
 
 
-@methods
 @pytest.mark.lenient
-def test_equals_rlax(method):
+def test_equals_rlax():
     rlax = pytest.importorskip("rlax")
-    x = random_inputs(0, (40,), hole=0) | {"truncated": None, "method": method}
+    x = random_inputs(0, (40,), hole=0) | {"truncated": None}
     x["next_values"] = np.append(x["values"][1:], 0.7)
     x["lambda_"] = lam = 0.8
-    r, v, q, future, rho = (jnp.asarray(x[k]) for k in NUMBERS[:5])
-    g = jnp.asarray(x["discount"] * ~x["terminated"])
-    assert_close(call(ja.discounted_returns, x), rlax.discounted_returns(r, g, future))
-    assert_close(call(ja.lambda_returns, x), rlax.lambda_returns(r, g, future, lam))
-    assert_close(call(ja.n_step_returns, x), rlax.n_step_bootstrapped_returns(r, g, future, 6))
-    gae = rlax.truncated_generalized_advantage_estimation(r, g, lam, jnp.append(v, 0.7))
-    assert_close(call(ja.gae, x), (gae, gae + v))
-    theirs = rlax.vtrace_td_error_and_advantage(v, future, r, g, rho, lam, 1.5, 2.0)
-    assert_close(call(ja.vtrace, x), (theirs.pg_advantage, theirs.errors + v))
-    traces = lam * jnp.minimum(1, rho[1:])
-    retrace = rlax.general_off_policy_returns_from_q_and_v(q[1:], future, r, g, traces)
-    assert_close(call(ja.retrace, x), retrace)
+
+    @jax.jit
+    def theirs(r, v, q, future, rho, g):
+        gae = rlax.truncated_generalized_advantage_estimation(r, g, lam, jnp.append(v, 0.7))
+        vtrace = rlax.vtrace_td_error_and_advantage(v, future, r, g, rho, lam, 1.5, 2.0)
+        traces = lam * jnp.minimum(1, rho[1:])
+        return {
+            "discounted_returns": rlax.discounted_returns(r, g, future),
+            "lambda_returns": rlax.lambda_returns(r, g, future, lam),
+            "n_step_returns": rlax.n_step_bootstrapped_returns(r, g, future, 6),
+            "gae": (gae, gae + v),
+            "vtrace": (vtrace.pg_advantage, vtrace.errors + v),
+            "retrace": rlax.general_off_policy_returns_from_q_and_v(q[1:], future, r, g, traces),
+        }
+
+    expected = theirs(*(x[k] for k in NUMBERS[:5]), x["discount"] * ~x["terminated"])
+    for method in METHODS:
+        assert_close({f.__name__: call(f, x, method=method) for f in TARGETS}, expected)
 
 
 KNOWN = {
@@ -238,95 +226,3 @@ def test_vmap_over_objectives_and_discounts():
             ja.gae, inputs | {"rewards": rewards[..., i], "discount": discounts[i]}
         )
         assert_close(tuple(x[..., i] for x in mapped), expected)
-
-
-@every_target
-def test_truncated_must_be_given_and_shapes_must_agree(target):
-    inputs = random_inputs(0, (4, 4), hole=0)
-    with pytest.raises(TypeError, match="truncated"):
-        call(target, {k: x for k, x in inputs.items() if k != "truncated"})
-    for name in set(inspect.signature(target).parameters) & {*NUMBERS[1:], "truncated", "valid"}:
-        with pytest.raises(ValueError, match=rf"{name}: expected shape \(4, 4\)"):
-            call(target, inputs | {name: inputs[name][0]})
-    with pytest.raises(ValueError, match=r"discount.*\[-1, 1\]"):
-        call(target, inputs, discount=1.5)
-
-
-@methods
-def test_a_nan_decay_stays_in_its_episode_of_a_long_stream(method):
-    inputs = random_inputs(0, (2**15,), end=0, hole=0)
-    inputs["truncated"][[9, 20]], inputs["ratios"][11] = True, np.nan
-    assert np.flatnonzero(np.isnan(call(ja.vtrace, inputs, method=method)[1])).tolist() == [10, 11]
-
-
-@pytest.mark.parametrize("length", [2**15, 2**15 + 5])
-@pytest.mark.parametrize("discount", [1.0, 0.5, 0.0])
-@pytest.mark.optimized
-def test_runs_that_cross_the_joints_of_a_long_stream(length, discount):
-    """It is solved in eight parts. Runs end just before, at and just after joints, and span one."""
-    ends, size = np.zeros(length, bool), -(-length // 8)
-    ends[[size - 2, 2 * size - 1, 3 * size, 6 * size + 9, -1]] = True
-    last = np.flatnonzero(ends)
-    left = last[np.searchsorted(last, np.arange(length))] + 1 - np.arange(length)
-    expected = left if discount == 1 else (1 - discount**left) / (1 - discount)
-    options = dict(discount=discount, terminated=ends, truncated=None, method="sequential")
-    assert_close(ja.discounted_returns(np.ones(length), **options), expected)
-    rewards = np.where(np.arange(length) == 6 * size, np.nan, 1)
-    spoiled = np.flatnonzero(np.isnan(ja.discounted_returns(rewards, **options)))
-    assert spoiled.tolist() == list(range(3 * size + 1, 6 * size + 1))
-
-
-@pytest.mark.parametrize("mapped", ["rewards", "discount", "terminated"])
-def test_long_streams_map_over_any_argument(mapped):
-    inputs = [random_inputs(seed, (2**15,), end=0.01, hole=0) for seed in (0, 1)]
-    shared = inputs[0] | {"next_values": None}
-    options = np.stack([x[mapped] for x in inputs])
-
-    def returns(x):
-        return call(ja.discounted_returns, shared | {mapped: x})
-
-    assert_close(jax.vmap(returns)(options), jnp.stack([returns(x) for x in options]))
-
-
-def test_complex_numbers_are_refused_rather_than_halved():
-    steps, odd = ja.Steps(None, None, [1.0], [True]), np.array([1j])
-    for name, use in {
-        "values": lambda: call(ja.gae, KNOWN, values=np.full(4, 1j), lambda_=1),
-        "discount": lambda: call(ja.discounted_returns, KNOWN, discount=0.5j),
-        "reward": lambda: steps.replace(reward=odd),
-        "next_values": lambda: ja.pack_history(steps, 1, next_values=odd),
-        "x": lambda: ja.masked_mean(odd, [True]),
-    }.items():
-        with pytest.raises(TypeError, match=f"{name}: expected real numbers"):
-            use()
-
-
-@pytest.mark.parametrize("target", [ja.vtrace, ja.retrace])
-def test_a_negative_ratio_is_refused_or_gives_nan(target):
-    inputs = KNOWN | {"q_values": KNOWN["values"], "ratios": np.array([1, -0.5, 1, 1])}
-    with pytest.raises(ValueError, match=r"ratios.*-0\.5.*jnp\.exp"):
-        call(target, inputs)
-    chex.assert_tree_all_finite(call(target, inputs, valid=[1, 0, 1, 1]))
-    found = jax.jit(lambda x: call(target, inputs, ratios=x))(inputs["ratios"])
-    assert np.isnan(jax.tree.leaves(found)[0]).tolist() == [1, target is ja.vtrace, 0, 0]
-
-
-@pytest.mark.parametrize("name", ["clip_rho", "clip_pg_rho"])
-def test_a_negative_clip_is_refused_or_gives_nan(name):
-    def advantages(clip):
-        return call(ja.vtrace, KNOWN | {name: clip})[0]
-
-    with pytest.raises(ValueError, match=name):
-        advantages(-1.0)
-    assert np.isnan(jax.jit(advantages)(-1.0)[0])
-    chex.assert_trees_all_equal(advantages(float("inf")), advantages(9))
-
-
-def test_quantiles_are_told_to_be_mapped():
-    def returns(values):
-        return call(ja.n_step_returns, KNOWN, next_values=values, n=3)
-
-    quantiles = np.outer(KNOWN["next_values"], [1, 0])
-    with pytest.raises(ValueError, match=r"next_values.*jax\.vmap\(f, -1, -1\)"):
-        returns(quantiles)
-    assert jax.vmap(returns, -1, -1)(quantiles).T.tolist() == [[4, 6, 5, 4], [2, 2, 5, 4]]

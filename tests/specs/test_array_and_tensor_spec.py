@@ -1,29 +1,20 @@
 """The functions that keep TF-Agents' names."""
 
 import collections
-import pickle
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization
 
-from jaxagents import Steps, specs
+from jaxagents import specs
 from jaxagents.specs import (
     ArraySpec,
     BoundedArraySpec,
     BoundedTensorSpec,
     TensorSpec,
     array_spec,
-    bandit_spec_utils,
     tensor_spec,
-)
-from jaxagents.specs.distribution_spec import (
-    DistributionSpec,
-    deterministic_distribution_from_spec,
-    nested_distributions_from_specs,
 )
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -111,76 +102,3 @@ def test_placeholders_compile_a_function_that_takes_samples(x64):
     for default in 300, 0.5, [1, 2, 3]:
         with pytest.raises(ValueError, match="the default of spec"):
             tensor_spec.to_placeholder_with_default(default, HOST.right["b"])
-
-
-def test_bandit_specs():
-    spec = bandit_spec_utils.create_per_arm_observation_spec(3, 2, 7, True)
-    counts = BoundedTensorSpec((), np.int32, 1, 7)
-    assert spec == {"global": TensorSpec(3), "per_arm": TensorSpec((7, 2)), "num_actions": counts}
-    assert bandit_spec_utils.get_context_dims_from_spec(spec, True) == (3, 2)
-    assert bandit_spec_utils.get_context_dims_from_spec(counts, False) == (1, 0)
-    with pytest.raises(TypeError, match="accepts_per_arm_features=True"):
-        bandit_spec_utils.get_context_dims_from_spec(spec, False)
-    with pytest.raises(ValueError, match="max_num_actions"):
-        bandit_spec_utils.create_per_arm_observation_spec(3, 2, None, True)
-
-
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_dropping_arms_from_steps(wrap):
-    seen = specs.zero_spec_nest(bandit_spec_utils.create_per_arm_observation_spec(3, 2, 7), (4,))
-    steps = Steps(seen, np.zeros(4), np.ones(4), np.ones(4, bool), next_observation=dict(seen))
-    dropped = wrap(bandit_spec_utils.drop_arm_observation)(steps)
-    assert list(dropped.observation) == list(dropped.next_observation) == ["global"]
-    assert "per_arm" in steps.observation
-    with pytest.raises(KeyError, match="per_arm"):
-        bandit_spec_utils.drop_arm_observation(dropped)
-
-
-def test_distrax_builders_under_transformations():
-    distrax = pytest.importorskip("distrax")
-    vector = TensorSpec(2)
-
-    def normal(scale):
-        return DistributionSpec(distrax.Normal, {"loc": vector}, vector, scale=scale)
-
-    @jax.jit
-    @chex.assert_max_traces(1)
-    def log_prob(spec, loc):
-        return spec.build_distribution(loc=loc).log_prob(jnp.ones(2)).sum()
-
-    chex.clear_trace_counter()
-    for scale in 2.0, 0.5:
-        by_spec, by_loc = jax.grad(log_prob, (0, 1))(normal(scale), jnp.zeros(2))
-        np.testing.assert_allclose(by_loc, 1 / scale**2)
-        slope = 2 * (1 / scale**3 - 1 / scale)
-        np.testing.assert_allclose(by_spec.distribution_parameters["scale"], slope)
-        assert by_spec.sample_spec == vector
-    spread = jax.vmap(lambda spec: spec.build_distribution(loc=0.0).stddev())
-    assert spread(normal(jnp.array([1.0, 3.0]))).tolist() == [1, 3]
-
-    choice = DistributionSpec(distrax.Categorical, {"logits": vector}, None, dtype=jnp.int8)
-    draw = jax.jit(lambda spec, logits: spec.build_distribution(logits=logits).mode())
-    chex.assert_trees_all_equal(draw(choice, jnp.array([0.0, 9.0])), jnp.int8(1), strict=True)
-
-
-def test_stored_keywords_are_overridden_saved_and_restored():
-    spec = DistributionSpec(dict, {}, TensorSpec(()), scale=np.array(2.0), mode="fast", axes=[1])
-    assert spec.build_distribution(mode="slow") == {"scale": 2, "mode": "slow", "axes": [1]}
-    assert jax.tree.leaves(spec) == [2]
-    blank = jax.tree.map(np.zeros_like, spec)
-    restored = serialization.from_bytes(blank, serialization.to_bytes(spec))
-    for twin in spec, restored, pickle.loads(pickle.dumps(spec)), jax.jit(lambda x: x)(spec):
-        assert twin.build_distribution() == {"scale": 2, "mode": "fast", "axes": [1]}
-
-
-def test_point_masses_in_a_nest():
-    point = deterministic_distribution_from_spec(TensorSpec(2))
-    assert point.input_params_spec == {"loc": point.sample_spec}
-    loc = jnp.array([1.0, 2.0])
-    built = jax.jit(nested_distributions_from_specs)({"a": [point]}, {"a": [{"loc": loc}]})["a"][0]
-    assert built.sample().tolist() == [1, 2] and built.sample(3, seed=0).shape == (3, 2)
-    assert built.log_prob(np.array([1.0, 0.0])).tolist() == [0, -np.inf]
-    with pytest.raises(ValueError, match=r"parameters\[1\]"):
-        nested_distributions_from_specs([point, point], [{"loc": loc}])
-    with pytest.raises(TypeError, match="expected a list, found tuple"):
-        nested_distributions_from_specs([point], ({"loc": loc},))

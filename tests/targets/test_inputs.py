@@ -1,4 +1,6 @@
-"""Rows that are not `active`, negative discounts, and flags that lead their rewards."""
+"""What every target accepts: rows that are not `active`, shared flags, and what is refused."""
+
+import inspect
 
 import chex
 import jax
@@ -6,17 +8,18 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.oracles import METHODS, find_runs
+from tests.oracles import find_runs
 from tests.targets.test_targets import (
     KNOWN,
+    NUMBERS,
     assert_close,
     by_definition,
     call,
     every_target,
+    methods,
     random_inputs,
 )
 
-methods = pytest.mark.parametrize("method", METHODS)
 takes_active = pytest.mark.parametrize(
     "target", [ja.discounted_returns, ja.lambda_returns, ja.gae], ids=lambda f: f.__name__
 )
@@ -170,3 +173,59 @@ def test_a_discount_stops_at_minus_one_and_lambda_at_zero():
         ja.discounted_returns([0, 0, 1], discount=[1, -1.5, 1], **options)
     with pytest.raises(ValueError, match=r"lambda_.*\[0, 1\]"):
         call(ja.gae, KNOWN, lambda_=-0.5)
+
+
+@every_target
+def test_truncated_must_be_given_and_shapes_must_agree(target):
+    inputs = random_inputs(0, (4, 4), hole=0)
+    with pytest.raises(TypeError, match="truncated"):
+        call(target, {k: x for k, x in inputs.items() if k != "truncated"})
+    for name in set(inspect.signature(target).parameters) & {*NUMBERS[1:], "truncated", "valid"}:
+        with pytest.raises(ValueError, match=rf"{name}: expected shape \(4, 4\)"):
+            call(target, inputs | {name: inputs[name][0]})
+    with pytest.raises(ValueError, match=r"discount.*\[-1, 1\]"):
+        call(target, inputs, discount=1.5)
+
+
+def test_complex_numbers_are_refused_rather_than_halved():
+    steps, odd = ja.Steps(None, None, [1.0], [True]), np.array([1j])
+    for name, use in {
+        "values": lambda: call(ja.gae, KNOWN, values=np.full(4, 1j), lambda_=1),
+        "discount": lambda: call(ja.discounted_returns, KNOWN, discount=0.5j),
+        "reward": lambda: steps.replace(reward=odd),
+        "next_values": lambda: ja.pack_history(steps, 1, next_values=odd),
+        "x": lambda: ja.masked_mean(odd, [True]),
+    }.items():
+        with pytest.raises(TypeError, match=f"{name}: expected real numbers"):
+            use()
+
+
+@pytest.mark.parametrize("target", [ja.vtrace, ja.retrace])
+def test_a_negative_ratio_is_refused_or_gives_nan(target):
+    inputs = KNOWN | {"q_values": KNOWN["values"], "ratios": np.array([1, -0.5, 1, 1])}
+    with pytest.raises(ValueError, match=r"ratios.*-0\.5.*jnp\.exp"):
+        call(target, inputs)
+    chex.assert_tree_all_finite(call(target, inputs, valid=[1, 0, 1, 1]))
+    found = jax.jit(lambda x: call(target, inputs, ratios=x))(inputs["ratios"])
+    assert np.isnan(jax.tree.leaves(found)[0]).tolist() == [1, target is ja.vtrace, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["clip_rho", "clip_pg_rho"])
+def test_a_negative_clip_is_refused_or_gives_nan(name):
+    def advantages(clip):
+        return call(ja.vtrace, KNOWN | {name: clip})[0]
+
+    with pytest.raises(ValueError, match=name):
+        advantages(-1.0)
+    assert np.isnan(jax.jit(advantages)(-1.0)[0])
+    chex.assert_trees_all_equal(advantages(float("inf")), advantages(9))
+
+
+def test_quantiles_are_told_to_be_mapped():
+    def returns(values):
+        return call(ja.n_step_returns, KNOWN, next_values=values, n=3)
+
+    quantiles = np.outer(KNOWN["next_values"], [1, 0])
+    with pytest.raises(ValueError, match=r"next_values.*jax\.vmap\(f, -1, -1\)"):
+        returns(quantiles)
+    assert jax.vmap(returns, -1, -1)(quantiles).T.tolist() == [[4, 6, 5, 4], [2, 2, 5, 4]]
