@@ -22,17 +22,17 @@ def named_children(node: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr((key,), simple=True): x for key, x in one_level(node)[0]}
 
 
-def serializable(cls: C, upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> C:
+def serializable(cls: C, upgrade: Callable[[Any, Any], Any] = lambda saved, _: saved) -> C:
     """Has Flax save a registered pytree's children by name. The rest comes from the target.
 
-    `upgrade` is given the saved children before they are restored.
+    `upgrade` is given the saved children and the target, before they are restored.
     """
 
     def save(node: Any) -> dict[str, Any]:
         return serialization.to_state_dict(named_children(node))
 
     def restore(node: Any, state: dict[str, Any]) -> Any:
-        state = serialization.to_state_dict(upgrade(state))
+        state = serialization.to_state_dict(upgrade(state, node))
         children = serialization.from_state_dict(named_children(node), state)
         return one_level(node)[1].unflatten(children.values())
 

@@ -8,9 +8,8 @@ from jaxagents.data.minari.reading import from_minari, stream_minari
 from jaxagents.data.minari.writing import to_minari
 from jaxagents.replay.buffer import ReplayBuffer
 from jaxagents.replay.host import HostReplay
-from jaxagents.replay.ring import ReplayState
-from jaxagents.replay.transitions import Transitions
-from jaxagents.replay.windows import ReplaySample
+from jaxagents.replay.index import ReplayState
+from jaxagents.replay.reads import ReplaySample, Transitions
 
 __all__ = [
     "ArrayDataset",

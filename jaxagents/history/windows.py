@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_fraction
+from jaxagents._core.arrays import as_fraction, sum_dtype
 from jaxagents._core.draws import uniform_below
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.keys import as_key
-from jaxagents._core.masking import spread
+from jaxagents._core.masking import mask, spread
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import dispatch
 from jaxagents._core.moving import take_rows
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
-from jaxagents.targets import discounted_returns
 
 Pad = Literal["zeros", "edge"]
 
@@ -119,10 +118,22 @@ def as_discount(discount: ArrayLike) -> Any:
 @on_any_mesh
 def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
     shape, valid = rows.shape, same_run(fields_of(rows), 0)
-    ends: Fields = {"terminated": rows.terminated, "truncated": None, "valid": valid}
-    reward = discounted_returns(rows.reward, discount=discount, **ends, stop_gradient=False)[0]
-    count = valid.sum(0)
-    last = (count - 1) * shape[1] + jnp.arange(shape[1])
-    alive, successor = take_rows((~rows.terminated, rows.next_observation), shape, last, count > 0)
-    weight = jnp.asarray(discount, reward.dtype) ** count.astype(reward.dtype)
-    return reward, spread(jnp.where(alive, weight, 0), reward.shape), successor
+    reward, weight, count = n_step_sum(rows.reward, rows.terminated, valid, discount)
+    last = (count - 1) * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)
+    return reward, weight, take_rows(rows.next_observation, shape, last, count > 0)
+
+
+def n_step_sum(
+    rewards: jax.Array, terminated: jax.Array, valid: jax.Array, discount: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Folds the `k` valid rows that lead each `[n, N]` window into `(reward, discount, k)`."""
+    dtype, count = sum_dtype(rewards), valid.sum(0, jnp.int32)
+
+    def power(k: jax.Array) -> jax.Array:
+        # The gradient of `0.0 ** 0.0` is NaN, so that power is never taken.
+        return jnp.where(k > 0, jnp.asarray(discount, dtype) ** jnp.maximum(k, 1).astype(dtype), 1)
+
+    powers = spread(power(jnp.arange(len(valid))), rewards.shape)
+    reward = (powers * mask(valid, rewards).astype(dtype)).sum(0)
+    alive = valid[0] & ~(valid & terminated).any(0)
+    return reward, spread(jnp.where(alive, power(count), 0), reward.shape), count

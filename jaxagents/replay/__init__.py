@@ -1,6 +1,6 @@
-"""Replay: an index that says which rows to read, apart from the arrays that hold them.
+"""Replay: one index with a head for each lane, on a device or in NumPy's memory.
 
-`ring` and `shared` are the two layouts, and `index` finds rows in either. `windows`, `transitions`,
-`goals`, `edits` and `intake` plan the verbs from flags and priorities alone. `storage` then
-moves the rows, for `buffer` on a device or for `host` in NumPy's memory.
+`index` is the state, and finds rows in it. `adding`, `reads` and `edits` are the verbs, as plain
+functions of that state. `buffer` offers them on a device. `host` offers them over arrays from
+`host_memory`, which `snapshots` saves.
 """

@@ -6,54 +6,41 @@ import dataclasses
 import math
 import weakref
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_arrays, as_real
+from jaxagents._core.arrays import as_array, as_arrays
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int, warn
-from jaxagents._core.moving import take_rows
+from jaxagents._core.keys import as_key
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields
-from jaxagents.history.steps import checked_steps
-from jaxagents.history.windows import Pad
-from jaxagents.replay import edits, intake, shared, storage
-from jaxagents.replay.goals import ReadGoals
-from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
-from jaxagents.replay.ring import ReplayState
-from jaxagents.replay.shared import SharedState
-from jaxagents.replay.transitions import ReadTransitions, Transitions
-from jaxagents.replay.windows import ReadAll, ReadWindows, ReplaySample
+from jaxagents.history.steps import checked_steps, fields_of
+from jaxagents.history.windows import Pad, as_discount, check_pad, window_sizes
+from jaxagents.replay import adding, edits, reads
+from jaxagents.replay.index import Handles, Heads, ReplayState, check_handles
+from jaxagents.replay.priorities import Priorities
+from jaxagents.replay.reads import ReplaySample, Transitions
 
 _COSTLY_COPY = 2**26  # In bytes.
 _WARNED: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()
 
 
-class Read(Protocol):
-    """A verb that reads, with its arguments."""
-
-    def plan(self, state: ReplayState) -> tuple[storage.Slots, Any]:
-        """The slots to read of each field, and all else that the index has to say."""
-
-    def finish(self, rows: Fields, planned: Any, /) -> Any:
-        """The result, from those rows."""
-
-
 @dataclasses.dataclass(frozen=True)
 class ReplayBuffer:
-    """Keeps the newest `capacity // num_lanes` rows of each lane. All its state is passed in.
+    """Keeps the newest `capacity // num_lanes` valid steps of each lane. Its state is passed in.
 
     To add in place, donate the state: `jax.jit(buffer.add, donate_argnums=0)`.
 
     Args:
         capacity: In steps, over all lanes.
-        num_lanes: The `B` of the `[T, B]` steps that are added.
+        num_lanes: How many streams of steps it keeps: one for each environment.
         priority_exponent: Draws starts in proportion to `priority ** priority_exponent`. By
             default they are drawn uniformly.
         share_observations: Stores a `next_observation` only where it is not the next step's
-            observation. Each of those takes one place out of `capacity`; invalid rows take none.
+            observation. Each of those takes one place out of `capacity`.
 
     >>> steps = Steps(jnp.arange(6), None, jnp.ones(6), jnp.zeros(6, bool))
     >>> buffer = ReplayBuffer(capacity=4, num_lanes=1)
@@ -88,20 +75,52 @@ class ReplayBuffer:
 
     def init(self, steps: Steps) -> ReplayState:
         """An empty buffer for steps like these `[T, B]` arrays or `ShapeDtypeStruct`s."""
-        return self._empty(steps, self.num_lanes)
+        data, _ = jax.eval_shape(_split, steps)
+        lanes, shared, exponent = self.num_lanes, self.share_observations, self.priority_exponent
+        ring = lanes, self._rows + 1
+
+        def zeros(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+            return jax.tree.map(lambda x: jnp.zeros(shape + x.shape[2:], x.dtype), tree)
+
+        heads = Heads(
+            row=jnp.zeros(lanes, jnp.int32),
+            held=jnp.zeros(lanes, jnp.int32),
+            written=jnp.zeros(lanes, jnp.uint32),
+            mark=jnp.zeros(lanes, jnp.uint32),
+            successor=zeros(data.get("next_observation"), (lanes,)),
+            place=jnp.zeros(lanes, jnp.int32) if shared else None,
+        )
+        return ReplayState(
+            data=zeros(adding.stored_part(data, shared), ring),
+            marks=jnp.zeros(ring, jnp.uint32),
+            places=jnp.zeros(ring, jnp.int32) if shared else None,
+            heads=heads,
+            priorities=None if exponent is None else Priorities.init(math.prod(ring), exponent),
+        )
 
     def add(
-        self, state: ReplayState, steps: Steps, *, priorities: ArrayLike | None = None
+        self,
+        state: ReplayState,
+        steps: Steps,
+        *,
+        priorities: ArrayLike | None = None,
+        lanes: ArrayLike | None = None,
     ) -> ReplayState:
-        """Appends `[T, B]` steps, over the oldest. Runs carry on from one call to the next.
+        """Appends the valid rows of `[T, B]` steps, over the oldest.
 
-        A step gets the largest priority so far, unless `priorities`, `[T, B]`, gives it one.
+        A run goes on from one call to the next, unless the steps have a `next_observation` and the
+        new rows do not start from the last one.
+
+        Args:
+            priorities: `[T, B]`. By default a step gets the largest so far.
+            lanes: `[B]`, the distinct lanes that the columns go to. By default all, in order.
         """
         self._check(state)
-        steps = as_arrays(steps, "steps")
+        shape = adding.shape_of(steps)
+        steps, lanes = as_arrays(steps, "steps"), adding.as_lanes(lanes, self.num_lanes, shape)
         if priorities is not None:
-            priorities = self._as_priorities(priorities, "priorities")
-        added = _add(self, state, steps, priorities)
+            priorities = edits.as_priorities(state, priorities, shape, "the steps")
+        added = _add(self, state, steps, priorities, lanes)
         if self not in _WARNED and not is_traced(added):
             _warn_if_costly(self, state, steps)
         return added
@@ -109,7 +128,7 @@ class ReplayBuffer:
     def size(self, state: ReplayState) -> jax.Array:
         """How many valid steps it holds."""
         self._check(state)
-        return state.size()
+        return jnp.asarray(state.size())
 
     def can_sample(self, state: ReplayState, minimum: int | jax.Array = 1) -> jax.Array:
         """Whether it holds `minimum` valid steps, and has one that can be drawn."""
@@ -125,14 +144,47 @@ class ReplayBuffer:
         length: int,
         before: int = 0,
         cross_episodes: bool = False,
+        pad: Pad = "zeros",
     ) -> ReplaySample:
         """Draws windows as `sample_windows` does. They also stop at the write head.
 
         With `cross_episodes` they have their full length instead: they run on over episode ends,
-        which `is_first` marks, and are wholly invalid until a lane holds enough.
+        which `is_first` marks, and are wholly invalid until a lane holds enough. With `pad="edge"`,
+        padding repeats the data of the nearest valid row, and is still not `valid`.
         """
-        read = ReadWindows.checked(key, num_windows, length, before, cross_episodes)
-        return self._read(state, read)
+        self._check(state, pad)
+        key, sizes = as_key(key, "key"), window_sizes(num_windows, length, before)
+        if cross_episodes:
+            return reads.sample_across(state, key, *sizes)
+        return reads.sample(state, key, *sizes, pad)
+
+    def windows(
+        self,
+        state: ReplayState,
+        rows: ArrayLike,
+        *,
+        length: int,
+        before: int = 0,
+        pad: Pad = "zeros",
+    ) -> ReplaySample:
+        """As `sample`, from the starts that a vector of `rows` names.
+
+        Row `i` is the `i`-th valid step of `to_steps(state).flatten()`. One that is out of range
+        gives an invalid window.
+
+        >>> steps = Steps(None, [1, 2, 3], jnp.ones(3), [False, True, False])
+        >>> buffer = ReplayBuffer(8, 1)
+        >>> chunks = buffer.windows(buffer.load(steps), [0, 2, 3], length=3, pad="edge").steps
+        >>> chunks.action.T.tolist(), chunks.valid.sum(0).tolist()
+        ([[1, 2, 2], [3, 3, 3], [0, 0, 0]], [2, 1, 0])
+        """
+        self._check(state, pad)
+        rows = as_array(rows, "rows")
+        if rows.ndim != 1 or not jnp.issubdtype(rows.dtype, jnp.integer):
+            fix = "Number the steps from 0 to size - 1."
+            found = f"{rows.dtype}{list(rows.shape)}"
+            raise TypeError(mistake("rows", "a vector of ints", found, fix))
+        return reads.windows(state, rows, *window_sizes(len(rows), length, before)[1:], pad)
 
     def sample_transitions(
         self,
@@ -161,21 +213,31 @@ class ReplayBuffer:
         >>> sorted(set(zip(batch.reward.tolist(), batch.discount.tolist())))
         [(2.0, 0.25), (2.0, 0.5)]
         """
-        return self._read(state, ReadTransitions.checked(key, batch_size, discount, n, stack, pad))
+        self._check(state, pad)
+        sizes = static_int(batch_size, "batch_size"), static_int(n, "n", 1), _as_stack(stack)
+        return reads.transitions(state, as_key(key, "key"), as_discount(discount), *sizes, pad)
 
     def sample_future(
         self,
         state: ReplayState,
         key: jax.Array,
-        indices: Indices | ShiftedIndices,
+        indices: Handles,
         *,
         horizon: int,
         discount: ArrayLike | None = None,
+        clip: bool = False,
+        stack: int | None = None,
+        pad: Pad = "zeros",
     ) -> tuple[PyTree, jax.Array]:
         """`(goal, distance)`: the observation from 1 to `horizon` steps after each drawn start.
 
         It stays in the run, whose final observation counts. Each distance in reach is equally
         likely, or in proportion to `discount ** distance`. A start that is gone gives zeros.
+
+        Args:
+            clip: Draws from all distances up to `horizon`. One beyond the run's end becomes that
+                of its final observation, as in OGBench.
+            stack: With `pad`, as in `sample_transitions`. A goal whose frames are gone is zeros.
 
         >>> steps = Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
         >>> buffer, key = ReplayBuffer(8, 1), jax.random.key(0)
@@ -185,47 +247,55 @@ class ReplayBuffer:
         >>> sorted(set(zip(batch.observation.tolist(), goal.tolist(), distance.tolist())))
         [(0, 1, 1), (0, 2, 2), (1, 2, 1)]
         """
-        return self._read(state, ReadGoals.checked(key, indices, horizon, discount))
+        self._check(state, pad)
+        check_handles(indices)
+        discount = None if discount is None else as_discount(discount)
+        options = static_int(horizon, "horizon", 1), bool(clip), _as_stack(stack), pad
+        return reads.goals(state, as_key(key, "key"), indices, discount, *options)
 
     def set_priorities(
-        self, state: ReplayState, indices: Indices | ShiftedIndices, priorities: ArrayLike
+        self, state: ReplayState, indices: Handles, priorities: ArrayLike
     ) -> ReplayState:
         """Sets the priorities of sampled starts; among duplicates the largest wins.
 
         It skips rows overwritten since, and priorities that are negative, infinite or NaN. A
         transition that lacked its earlier frames gets zero, whatever is passed.
         """
-        priorities = self._as_priorities(priorities, "set_priorities")
-        check_indices(indices)
         self._check(state)
+        priorities = edits.priorities_for(state, indices, priorities)
         tree = _new_priorities(state, indices, priorities, self.priority_exponent)
         return dataclasses.replace(state, priorities=tree)
 
     def set_extras(
         self,
         state: ReplayState,
-        indices: Indices | ShiftedIndices,
+        indices: Handles,
         extras: PyTree,
         *,
-        before: int = 0,
-        cross_episodes: bool = False,
+        before: int | None = None,
+        cross_episodes: bool | None = None,
     ) -> ReplayState:
         """Writes `[before + length, num_windows]` extras back over the windows of a sample.
 
         It skips padding, and rows overwritten since. Some of a dict's keys will do. Where windows
         overlap, the last wins.
+
+        Args:
+            before: How many rows of `extras` come before the starts. By default, all that were
+                drawn. Pass 0 to leave those as they are.
+            cross_episodes: If given, it is checked against how the windows were drawn.
         """
         self._check(state)
-        stored, extras = state.data.get("extras"), as_arrays(extras, "extras")
-        before = static_int(before, "before")
-        length = edits.extras_length(stored, indices, extras, before, bool(cross_episodes))
-        part = _new_extras(state, indices, extras, before, length)
-        data = state.data | {"extras": edits.with_part(stored, part)}
+        extras = as_arrays(extras, "extras")
+        before = edits.check_extras(state, indices, extras, before, cross_episodes)
+        part = _new_extras(state, indices, extras, before)
+        data = state.data | {"extras": edits.with_part(state.data["extras"], part)}
         return dataclasses.replace(state, data=data)
 
     def to_steps(self, state: ReplayState) -> Steps:
         """What it holds, as `[capacity // num_lanes, num_lanes]`: oldest first, padded in front."""
-        return self._read(state, ReadAll())
+        self._check(state)
+        return reads.to_steps(state)
 
     def load(self, steps: Steps) -> ReplayState:
         """A fresh state that holds all these steps, or else a `ValueError`.
@@ -235,45 +305,27 @@ class ReplayBuffer:
         """
         steps = checked_steps(steps)
         state = _load(self, steps)
-        intake.check_all_held(state, steps.valid)
+        if not adding.surely_fits(state, steps.shape):  # Otherwise it needs no callback.
+            adding.check_all_held(state, steps.valid)
         return state
 
     @property
     def _rows(self) -> int:
         return self.capacity // self.num_lanes
 
-    def _index(self) -> ReplayState:
-        layout = SharedState if self.share_observations else ReplayState
-        return layout.empty(self.num_lanes, self._rows, self.priority_exponent)
-
-    def _empty(self, steps: Steps, num_lanes: int | None) -> ReplayState:
-        part = partial(intake.stored_part, num_lanes=num_lanes, shared=self.share_observations)
-        shape, row = (self.num_lanes, self._rows + 1), jax.eval_shape(part, steps)
-        data = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[2:], x.dtype), row)
-        return dataclasses.replace(self._index(), data=data)
-
-    def _read(self, state: ReplayState, read: Read) -> Any:
-        self._check(state)
-        return run_read(state, read)
-
-    def _as_priorities(self, priorities: ArrayLike, subject: str) -> Any:
-        if self.priority_exponent is None:
-            fix = "Pass one to ReplayBuffer to sample by priority."
-            raise ValueError(mistake(subject, "a priority_exponent", None, fix))
-        return as_real(priorities, "priorities")
-
-    def _check(self, state: ReplayState) -> None:
+    def _check(self, state: ReplayState, pad: Pad = "zeros") -> None:
+        check_pad(pad)
         if not isinstance(state, ReplayState):
             found = type(state).__name__
             raise TypeError(mistake("state", "one from init", found, "It goes first."))
         fix = "To move its steps to this buffer, call buffer.load(old_buffer.to_steps(state))."
-        if state.flags.ndim != 2:
-            expected, found = "one buffer's", f"a batch of shape {state.flags.shape[:-2]}"
+        if state.marks.ndim != 2:
+            expected, found = "one buffer's", f"a batch of shape {state.marks.shape[:-2]}"
             raise ValueError(mistake("state", expected, found, "Map over it with jax.vmap."))
-        lanes, tree = len(state.flags), state.priorities
+        lanes, tree = len(state.marks), state.priorities
         if (lanes, state.rows) != (self.num_lanes, self._rows):
             found = f"one with capacity={lanes * state.rows} and num_lanes={lanes}"
-        elif isinstance(state, SharedState) != self.share_observations:
+        elif state.is_shared != self.share_observations:
             found = f"one with share_observations={not self.share_observations}"
         elif (tree is None) != (self.priority_exponent is None):
             found = "one without priorities" if tree is None else "one with priorities"
@@ -284,9 +336,13 @@ class ReplayBuffer:
         raise ValueError(mistake("state", f"one from {self}", found, fix))
 
 
+def _as_stack(stack: int | None) -> int | None:
+    return None if stack is None else static_int(stack, "stack", 1)
+
+
 def _warn_if_costly(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> None:
     held, new = (sum(x.nbytes for x in jax.tree.leaves(tree)) for tree in (state.data, steps))
-    if held >= max(_COSTLY_COPY, 16 * new):  # Beside an add of its own order, a copy is no waste.
+    if held >= max(_COSTLY_COPY, 16 * new):  # An add that is itself large is worth the copy.
         _WARNED.add(buffer)
         warn(
             f"An eager add copies the whole buffer, {held / 1e6:,.0f} MB here. To add in place, "
@@ -294,42 +350,40 @@ def _warn_if_costly(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> N
         )
 
 
-def _append(
-    buffer: ReplayBuffer, state: ReplayState, rows: Fields, flags: Fields, priorities: Any
-) -> ReplayState:
-    repeats = None
-    if isinstance(state, SharedState):
-        repeats = shared.repeats(state.data, state.place_head, rows)
-    state, targets = state.append(flags, repeats, priorities, buffer.priority_exponent)
-    return dataclasses.replace(state, data=storage.put(state.data, rows, targets))
+def _split(steps: Steps) -> tuple[Fields, Fields]:
+    return adding.split(fields_of(checked_steps(steps)))
+
+
+def _on_device(state: ReplayState) -> ReplayState:
+    """Under `disable_jit`, a state's NumPy arrays would be changed in place."""
+    return jax.tree.map(jnp.asarray, state)
 
 
 @partial(jax.jit, static_argnums=0)
-def _add(buffer: ReplayBuffer, state: ReplayState, steps: Steps, priorities: Any) -> ReplayState:
-    intake.check_rows(state, steps, priorities, buffer.num_lanes)
-    return _append(buffer, state, *intake.split(checked_steps(steps)), priorities)
+def _add(
+    buffer: ReplayBuffer, state: ReplayState, steps: Steps, priorities: Any, lanes: Any
+) -> ReplayState:
+    (data, flags), exponent = _split(steps), buffer.priority_exponent
+    adding.check_data(state, data)
+    state = _on_device(state)
+    return adding.append(state, data, flags, exponent, lanes=lanes, priorities=priorities)
 
 
 @partial(jax.jit, static_argnums=0)
 def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
-    state, (rows, flags) = buffer._empty(steps, None), intake.split(steps)
-    source, laid_out = intake.lay_out(state, flags)
-    if source is not None:
-        rows = take_rows(rows, flags["valid"].shape, source, laid_out["valid"])
-    return _append(buffer, state, rows, laid_out, None)
-
-
-@jax.jit
-def run_read(state: ReplayState, read: Read) -> Any:
-    sources, planned = read.plan(state)
-    return read.finish(storage.take(state.data, sources), planned)
+    (data, flags), apart = _split(steps), None
+    if flags["valid"].shape[1] != buffer.num_lanes:
+        source, flags, apart = adding.lay_out(flags, buffer.num_lanes)
+        data = jax.tree.map(lambda x: x[source], data)
+    return adding.append(buffer.init(steps), data, flags, buffer.priority_exponent, apart=apart)
 
 
 # These two return only what changes, since an eager call copies whatever it returns.
-_new_priorities = jax.jit(edits.new_priorities, static_argnums=3)
+@partial(jax.jit, static_argnums=3)
+def _new_priorities(state: ReplayState, handles: Handles, priorities: Any, exponent: float) -> Any:
+    return edits.new_priorities(_on_device(state), handles, priorities, exponent)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _new_extras(state: ReplayState, indices: Any, extras: PyTree, before: int, length: int) -> Any:
-    targets = edits.extras_targets(state, indices, before, length)
-    return edits.put_extras(edits.part_like(state.data["extras"], extras), extras, targets)
+@partial(jax.jit, static_argnums=3)
+def _new_extras(state: ReplayState, handles: Handles, extras: PyTree, before: int) -> PyTree:
+    return edits.new_extras(_on_device(state), handles, extras, before)

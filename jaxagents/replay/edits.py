@@ -6,81 +6,109 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxagents._core.arrays import as_real, namespace
 from jaxagents._core.checks import check_leading, check_like, check_shape
-from jaxagents._core.errors import mistake
-from jaxagents._core.types import PyTree
+from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.replay import index
-from jaxagents.replay.index import Indices, ShiftedIndices
-from jaxagents.replay.priorities import Priorities, is_priority
-from jaxagents.replay.ring import ReplayState, unpacked
-from jaxagents.replay.storage import put_rows
+from jaxagents.replay.index import Handles, ReplayState
+from jaxagents.replay.priorities import Priorities, as_float32, is_priority
+
+
+def as_priorities(state: ReplayState, given: ArrayLike, shape: tuple[int, ...], like: str) -> Any:
+    _require_priorities(state)
+    priorities = as_real(given, "priorities")
+    check_shape(priorities, "priorities", shape, like)
+    return priorities
+
+
+def priorities_for(state: ReplayState, handles: Handles, given: ArrayLike) -> Any:
+    """Checks a call of `set_priorities`."""
+    _require_priorities(state)
+    index.check_handles(handles)
+    return as_priorities(state, given, handles.lane.shape, "the sampled windows")
+
+
+def _require_priorities(state: ReplayState) -> None:
+    if state.priorities is None:
+        fix = "Pass one to ReplayBuffer to sample by priority."
+        raise ValueError(mistake("priorities", "a priority_exponent", None, fix))
 
 
 def new_priorities(
-    state: ReplayState, indices: Indices | ShiftedIndices, priorities: jax.Array, exponent: float
+    state: ReplayState, handles: Handles, priorities: Any, exponent: float
 ) -> Priorities:
     """The tree after `set_priorities`."""
-    check_shape(priorities, "priorities", indices.slot.shape, "the sampled windows")
-    priorities = jax.lax.stop_gradient(priorities).astype(jnp.float32).ravel()
-    # A row without its earlier frames will never have them again, so it is not drawn again.
-    priorities = jnp.where(indices.slot.ravel() < 0, 0, priorities)
-    slots = index.slots_of(state, index.drawn_rows(state, indices)).astype(jnp.int32)
     assert state.priorities is not None  # For mypy.
+    # A step without its earlier frames will never have them again, so it is not drawn again.
+    priorities = namespace(state.marks).where(handles.usable > 0, as_float32(priorities), 0).ravel()
+    slots = index.slots_of(state, index.drawn_rows(state, handles))
     keep = (slots != state.rows) & is_priority(priorities)
     return state.priorities.set(slots, priorities, keep, exponent)
 
 
-def extras_length(stored: PyTree, indices: Any, extras: PyTree, before: int, cross: bool) -> int:
-    """Checks a call of `set_extras`, and gives the `length` of its windows."""
-    index.check_indices(indices)
-    if cross != isinstance(indices, ShiftedIndices):
-        fix = "Pass the same to set_extras."
-        raise ValueError(mistake("cross_episodes", f"{not cross}, as when drawn", cross, fix))
-    if stored is None:
+def check_extras(
+    state: ReplayState, handles: Handles, extras: PyTree, before: int | None, cross: bool | None
+) -> int:
+    """Checks a call of `set_extras`, and gives how many rows of `extras` come before the starts."""
+    index.check_handles(handles)
+    if cross is not None and bool(cross) != (handles.shift is not None):
+        expected = f"{not cross}, as when drawn"
+        raise ValueError(mistake("cross_episodes", expected, cross, "Leave it out."))
+    if "extras" not in state.data:
         fix = "Give the example for init some, if only zeros."
         raise ValueError(mistake("set_extras", "a buffer that holds extras", "none in it", fix))
     shape = next(map(np.shape, jax.tree.leaves(extras)), ())
-    if len(shape) < 2 or shape[0] <= before or shape[1:2] != indices.slot.shape:
-        expected = f"[{before} + length, {indices.slot.size}, ...] values, like the windows"
-        fix = "Pass the `before` that they were drawn with. For transitions, pass x[None]."
-        raise ValueError(mistake("extras", expected, f"shape {shape}", fix))
+    rows = shape[0] if shape[1:2] == handles.lane.shape else 0
+    # Fewer rows than were drawn are the first ones, unless those came before the start.
+    fewest = handles.length if before is None and handles.before else 1
+    before = handles.before if before is None else static_int(before, "before")
+    if before > handles.before or not fewest <= rows - before <= handles.length:
+        drawn = f"[{handles.before} + {handles.length}, {handles.lane.size}, ...]"
+        fix = "For transitions, pass x[None]. To skip the rows before the starts, pass before=0."
+        found = f"shape {shape}, with before={before}"
+        raise ValueError(mistake("extras", f"{drawn} values, like the windows", found, fix))
     check_leading(extras, "extras", shape[:2], "its first leaf")
-    check_like(extras, "extras", part_like(stored, extras), "the example given to init", 2)
-    return shape[0] - before
+    stored = _part_like(state.data["extras"], extras)
+    check_like(extras, "extras", stored, "the example given to init", 2)
+    return before
 
 
-def extras_targets(state: ReplayState, indices: Any, before: int, length: int) -> jax.Array:
-    """Where each row of the windows goes: past the end, if it is to be skipped."""
-    slots, bits = index.around(state, index.starts_of(state, indices), before, length)
-    if isinstance(indices, ShiftedIndices):
-        wanted = unpacked(bits)["valid"]
-    else:
-        offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
-        was_there = offsets < index.rows_to_head(state, indices).astype(jnp.int32)[None]
-        wanted = index.in_run(bits, before) & was_there
-    # A scatter leaves the order of duplicates open, so all but the last window's are dropped.
-    targets = jnp.where(wanted, slots, state.flags.size).T.ravel()
-    ranked, order = jax.lax.sort_key_val(targets, jnp.arange(len(targets), dtype=jnp.int32))
-    repeated = jnp.zeros_like(targets, bool).at[order[:-1]].set(ranked[:-1] == ranked[1:])
-    return jnp.where(repeated, state.flags.size, targets).reshape(slots.shape[::-1]).T
+def new_extras(state: ReplayState, handles: Handles, extras: PyTree, before: int) -> PyTree:
+    """The stored arrays that `extras` has values for, after `set_extras`."""
+    xp, total = namespace(state.marks), len(jax.tree.leaves(extras)[0])
+    slots, marks = index.around(state, index.start_rows(state, handles), before, total - before)
+    offsets = xp.arange(-before, total - before, dtype=np.int32)[:, None]
+    wanted = (slots != state.rows) & (offsets < handles.usable[None])
+    if before and handles.shift is None:  # If a start is gone, so are the rows before it.
+        wanted &= (offsets >= 0) | index.same_run(marks, marks[before][None])
+    # Window after window, since NumPy keeps the last of several values for one slot.
+    targets = xp.where(wanted, slots, state.marks.size).T
+    if xp is jnp:
+        targets = _last_of_each(targets.ravel(), state.marks.size).reshape(targets.shape)
+    extras = jax.tree.map(lambda x: x.swapaxes(0, 1), extras)
+    return index.put(_part_like(state.data["extras"], extras), targets, extras)
 
 
-def put_extras(part: PyTree, extras: PyTree, targets: Any) -> PyTree:
-    return jax.tree.map(lambda x, new: put_rows(x, targets, new), part, extras)
+def _last_of_each(slots: jax.Array, skipped: int) -> jax.Array:
+    """A scatter leaves the order of duplicates open, so all but the last become `skipped`."""
+    ranked, order = jax.lax.sort_key_val(slots, jnp.arange(len(slots), dtype=jnp.int32))
+    repeated = jnp.zeros_like(slots, bool).at[order[:-1]].set(ranked[:-1] == ranked[1:])
+    return jnp.where(repeated, skipped, slots)
 
 
-def part_like(stored: PyTree, given: PyTree) -> PyTree:
+def _part_like(stored: PyTree, given: PyTree) -> PyTree:
     """`stored`, with only those keys of its dicts that `given` has."""
     if isinstance(stored, dict) and isinstance(given, dict):
         part = given.copy()  # Of the same kind of dict.
         part.clear()
-        part.update((key, part_like(stored[key], x)) for key, x in given.items() if key in stored)
+        part.update((key, _part_like(stored[key], x)) for key, x in given.items() if key in stored)
         return part
     return stored
 
 
 def with_part(stored: PyTree, part: PyTree) -> PyTree:
-    """The reverse of `part_like`."""
+    """`stored`, with the arrays that `new_extras` gave."""
     if isinstance(stored, dict) and isinstance(part, dict):
         whole = stored.copy()
         whole.update((key, with_part(stored[key], x)) for key, x in part.items())

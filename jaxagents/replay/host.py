@@ -1,38 +1,38 @@
 """`HostReplay`: a buffer's rows in NumPy, updated in place.
 
-It runs `ReplayBuffer`'s compiled code on the CPU. NumPy writes the rows, and XLA reads them where
-they lie.
+NumPy does the writes, so they compile nothing. The reads are the buffer's own, compiled for the
+CPU, where XLA reads the arrays where they lie.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxagents._core.arrays import as_arrays
+from jaxagents._core.arrays import USE_X64, as_arrays
+from jaxagents._core.casts import cast
 from jaxagents._core.checks import check_like
-from jaxagents._core.errors import mistake, require_concrete, static_int
+from jaxagents._core.errors import mistake, named_leaves, require_concrete
+from jaxagents._core.flags import as_flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
-from jaxagents.history.fields import Fields
+from jaxagents.history.fields import Fields, checked
+from jaxagents.history.steps import fields_of
 from jaxagents.history.windows import Pad
-from jaxagents.replay import edits, intake, shared, storage
-from jaxagents.replay.buffer import Read, ReplayBuffer, run_read
-from jaxagents.replay.goals import ReadGoals
-from jaxagents.replay.host_memory import allocate, uninterrupted
-from jaxagents.replay.index import Indices, ShiftedIndices, check_indices
-from jaxagents.replay.ring import ReplayState
-from jaxagents.replay.shared import SharedState
-from jaxagents.replay.transitions import ReadTransitions, Transitions
-from jaxagents.replay.windows import ReadAll, ReadWindows, ReplaySample
+from jaxagents.replay import adding, edits, host_memory, snapshots
+from jaxagents.replay.buffer import ReplayBuffer
+from jaxagents.replay.host_memory import allocate, release
+from jaxagents.replay.index import Handles, ReplayState
+from jaxagents.replay.reads import ReplaySample, Transitions
 
 _TRACEABLE = "Call it outside jit and pass the batch in, or use the ReplayBuffer itself."
 
@@ -40,7 +40,7 @@ _TRACEABLE = "Call it outside jit and pass the batch in, or use the ReplayBuffer
 class HostReplay:
     """The verbs of a `ReplayBuffer` without the state, for data that lives on the host. Host only.
 
-    One thread may add while another samples. Batches arrive on the default device.
+    Threads may add, sample and save at once. Batches arrive on the default device.
 
     Args:
         buffer: The settings.
@@ -68,38 +68,41 @@ class HostReplay:
             fix = "Pass ja.ReplayBuffer(capacity, num_lanes)."
             raise TypeError(mistake("buffer", "a ReplayBuffer", type(buffer).__name__, fix))
         require_concrete(example, "HostReplay", _TRACEABLE)
-        self._buffer, self._shapes = buffer, jax.eval_shape(buffer.init, example)
-        # Beside an accelerator the index is pinned to the CPU. Otherwise nothing need move.
+        shapes = jax.eval_shape(buffer.init, example)
+        _refuse_keys(example)
+        self._buffer, self._directory = buffer, directory
+        # Beside an accelerator the reads are pinned to the CPU. Otherwise nothing need move.
         self._cpu = None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
-        self._data = allocate(self._shapes.data, directory)
-        self._index = self._empty_index()
-        # Only ever taken by a bare `with`: Ctrl-C can strike inside a wrapper, and leave it held.
-        self._lock, self._is_whole = threading.Lock(), True
-        self._check_rows = jax.jit(intake.check_rows, static_argnums=3).eval_shape
+        self._state = self._allocate(shapes)
+        self._view = host_memory.seen_by_jax(self._state, self._cpu)
+        # A read holds the first lock, a save the second, and a write both. A signal's handler may
+        # take them again. Ctrl-C could strike inside a wrapper, so they are taken by a bare `with`.
+        self._reading, self._saving = threading.RLock(), threading.RLock()
+        self._is_whole = True
 
-    def add(self, steps: Steps, *, priorities: ArrayLike | None = None) -> None:
-        """As `ReplayBuffer.add`."""
+    def add(
+        self, steps: Steps, *, priorities: ArrayLike | None = None, lanes: ArrayLike | None = None
+    ) -> None:
+        """As `ReplayBuffer.add`. Large steps, such as memory maps, are read a piece at a time."""
+        require_concrete((priorities, lanes), "HostReplay", _TRACEABLE)
+        data, flags = self._checked(steps)
+        lanes = adding.as_lanes(lanes, self._buffer.num_lanes, steps.shape)
         if priorities is not None:
-            priorities = self._buffer._as_priorities(priorities, "priorities")
-        steps, priorities = _to_numpy((as_arrays(steps, "steps"), priorities))
-        self._check_rows(self._shapes, steps, priorities, self._buffer.num_lanes)
-        rows, flags = intake.split(steps)
-        with self._lock:
-            repeats = self._repeats(self._whole_index(), rows)
-            with uninterrupted():
-                exponent = self._buffer.priority_exponent
-                self._write(rows, *_append(self._index, flags, repeats, priorities, exponent))
+            given = edits.as_priorities(self._state, priorities, steps.shape, "the steps")
+            priorities = np.asarray(given)
+        self._write(partial(self._append, self._state, data, flags, lanes, priorities))
 
     def size(self) -> int:
         """As `ReplayBuffer.size`."""
-        with self._lock:
-            return int(_size(self._buffer, self._whole_index()))
+        with self._reading:
+            return int(self._whole().size())
 
     def can_sample(self, minimum: int = 1) -> bool:
         """As `ReplayBuffer.can_sample`."""
-        minimum = self._on_cpu(as_arrays(minimum, "minimum"))
-        with self._lock:
-            return bool(_can_sample(self._buffer, self._whole_index(), minimum))
+        minimum = _to_numpy(as_arrays(minimum, "minimum"))
+        with self._reading:
+            tree = self._whole().priorities
+            return bool(self.size() >= minimum and (tree is None or tree.total > 0))
 
     def sample(
         self,
@@ -109,10 +112,17 @@ class HostReplay:
         length: int,
         before: int = 0,
         cross_episodes: bool = False,
+        pad: Pad = "zeros",
     ) -> ReplaySample:
         """As `ReplayBuffer.sample`."""
-        read = ReadWindows.checked(key, num_windows, length, before, cross_episodes)
-        return self._to_device(self._read(read))
+        sizes = {"num_windows": num_windows, "length": length, "before": before}
+        return self._read(self._buffer.sample, key, **sizes, cross_episodes=cross_episodes, pad=pad)
+
+    def windows(
+        self, rows: ArrayLike, *, length: int, before: int = 0, pad: Pad = "zeros"
+    ) -> ReplaySample:
+        """As `ReplayBuffer.windows`."""
+        return self._read(self._buffer.windows, rows, length=length, before=before, pad=pad)
 
     def sample_transitions(
         self,
@@ -125,148 +135,228 @@ class HostReplay:
         pad: Pad = "zeros",
     ) -> Transitions:
         """As `ReplayBuffer.sample_transitions`."""
-        read = ReadTransitions.checked(key, batch_size, discount, n, stack, pad)
-        return self._to_device(self._read(read))
+        verb = self._buffer.sample_transitions
+        return self._read(verb, key, batch_size, discount=discount, n=n, stack=stack, pad=pad)
 
     def sample_future(
         self,
         key: jax.Array,
-        indices: Indices | ShiftedIndices,
+        indices: Handles,
         *,
         horizon: int,
         discount: ArrayLike | None = None,
+        clip: bool = False,
+        stack: int | None = None,
+        pad: Pad = "zeros",
     ) -> tuple[PyTree, jax.Array]:
         """As `ReplayBuffer.sample_future`."""
-        return self._to_device(self._read(ReadGoals.checked(key, indices, horizon, discount)))
+        options = {"horizon": horizon, "discount": discount, "clip": clip, "stack": stack}
+        return self._read(self._buffer.sample_future, key, indices, **options, pad=pad)
 
-    def set_priorities(self, indices: Indices | ShiftedIndices, priorities: ArrayLike) -> None:
+    def set_priorities(self, indices: Handles, priorities: ArrayLike) -> None:
         """As `ReplayBuffer.set_priorities`."""
-        priorities = self._buffer._as_priorities(priorities, "set_priorities")
-        check_indices(indices)
-        given = _to_numpy((indices, priorities))
-        with self._lock, uninterrupted():
-            self._index = _set_priorities(self._buffer, self._whole_index(), *given)
+        state, exponent = self._state, self._buffer.priority_exponent
+        indices, given = _to_numpy((indices, edits.priorities_for(state, indices, priorities)))
+        assert exponent is not None  # For mypy.
+        self._write(
+            lambda: _update(state.priorities, edits.new_priorities(state, indices, given, exponent))
+        )
 
     def set_extras(
         self,
-        indices: Indices | ShiftedIndices,
+        indices: Handles,
         extras: PyTree,
         *,
-        before: int = 0,
-        cross_episodes: bool = False,
+        before: int | None = None,
+        cross_episodes: bool | None = None,
     ) -> None:
         """As `ReplayBuffer.set_extras`."""
-        stored, extras = self._data.get("extras"), as_arrays(extras, "extras")
-        before = static_int(before, "before")
-        length = edits.extras_length(stored, indices, extras, before, bool(cross_episodes))
+        extras = as_arrays(extras, "extras")
+        before = edits.check_extras(self._state, indices, extras, before, cross_episodes)
         indices, extras = _to_numpy((indices, extras))
-        with self._lock:
-            targets = np.asarray(_extras_targets(self._whole_index(), indices, before, length))
-            with uninterrupted(), self._writing():
-                edits.put_extras(edits.part_like(stored, extras), extras, targets)
+        self._write(partial(edits.new_extras, self._state, indices, extras, before))
 
     def to_steps(self) -> Steps:
         """As `ReplayBuffer.to_steps`, with NumPy leaves."""
-        return _to_numpy(self._read(ReadAll()))
+        return _to_numpy(self._run(self._buffer.to_steps))
 
     def load(self, steps: Steps) -> None:
         """As `ReplayBuffer.load`. These steps replace what it held, unless they are refused."""
-        steps = _to_numpy(as_arrays(steps, "steps"))
-        self._check_rows(self._shapes, steps, None, None)
-        index, (rows, flags) = self._empty_index(), intake.split(steps)
-        source, flags = _to_numpy(_lay_out(index, flags))
-        if source is not None:
-            rows = storage.take(rows, dict.fromkeys(rows, source))
-        exponent = self._buffer.priority_exponent
-        index, targets = _append(index, flags, self._repeats(index, rows), None, exponent)
-        intake.check_all_held(index, steps.valid)
-        with self._lock, uninterrupted():
-            self._write(rows, index, targets)
+        data, flags = self._checked(steps)
+        state, valid, source, apart = self._state, flags["valid"], None, None
+        if valid.shape[1] != self._buffer.num_lanes:
+            source, flags, apart = adding.lay_out(flags, self._buffer.num_lanes)
+        append = partial(self._append, data=data, flags=flags, source=source, apart=apart)
+        empty = allocate(dataclasses.replace(state, data={}), None)
+        if not adding.surely_fits(state, steps.shape):
+            trial = allocate(dataclasses.replace(empty, priorities=None), None)  # It has no data.
+            append(trial)
+            adding.check_all_held(trial, valid)
+
+        def replace() -> None:
+            # The count goes on, so that the indices of earlier samples name rows that are gone.
+            heads = empty.heads._replace(written=state.heads.written)
+            _update(state, dataclasses.replace(_started(empty), data=state.data, heads=heads))
+            append(state)
+
+        self._write(replace, replaces=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a snapshot to one file, which replaces an older one only once it is complete.
+
+        Other threads go on sampling. Their writes wait until the rows have been copied.
+        """
+        with snapshots.replacing(path) as file, self._saving:
+            snapshots.write(file, self._buffer, self._whole())
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Replaces what it holds with a snapshot from `save`, unless that is refused."""
+        with snapshots.opened(path, self._buffer, self._state) as snapshot:
+            self._write(partial(snapshots.read, snapshot, self._state), replaces=True)
 
     @property
     def state(self) -> ReplayState:
-        """The state as `buffer` has it, with NumPy leaves: a view, good until the next write."""
-        with self._lock:
-            # The index is copied, since JAX could not update it in place beside a view.
-            index = jax.tree.map(np.array, self._whole_index())
-            return dataclasses.replace(index, data=jax.tree.map(_read_only, self._data))
+        """A copy of the state as `buffer` has it, with NumPy leaves. `save` needs no copy."""
+        copy = self._allocate(self._state)
+        with self._saving:
+            _update(copy, self._whole())
+        return copy
 
     @state.setter
     def state(self, state: ReplayState) -> None:
         self._buffer._check(state)
-        require_concrete(state, "HostReplay", _TRACEABLE)
-        check_like(state, "state", self._shapes, "this replay's")
-        index = dataclasses.replace(state, data=dict.fromkeys(state.data))
-        index = _copy(jax.device_put(_to_numpy(index), self._cpu))
-        data = _to_numpy(state.data)
-        with self._lock, uninterrupted(), self._writing():
-            jax.tree.map(np.copyto, self._data, data)
-            self._index = index
+        check_like(state, "state", self._state, "this replay's")
+        self._write(partial(_update, self._state, _to_numpy(state)), replaces=True)
 
     def __reduce__(self) -> Any:
-        raise TypeError("A HostReplay cannot be pickled or copied. Store replay.state instead.")
+        raise TypeError("A HostReplay cannot be pickled or copied. Call replay.save(path) instead.")
 
-    def _empty_index(self) -> ReplayState:
-        with jax.default_device(self._cpu):
-            index = dataclasses.replace(self._buffer._index(), data=dict.fromkeys(self._data))
-        return jax.device_put(index, self._cpu)
+    def _allocate(self, like: ReplayState) -> ReplayState:
+        index = _started(allocate(dataclasses.replace(like, data={}), None))
+        return dataclasses.replace(index, data=allocate(like.data, self._directory))
 
-    def _read(self, read: Read) -> Any:
-        read = self._on_cpu(read)
-        with self._lock:
-            state = dataclasses.replace(self._whole_index(), data=self._data)
-            return jax.block_until_ready(run_read(state, read))  # Before any write may begin.
+    def _checked(self, steps: Steps) -> tuple[Fields, Fields]:
+        """The data as NumPy arrays, uncopied and so perhaps still in 64 bits, and the flags."""
+        adding.shape_of(steps)
+        _refuse_keys(steps)
+        data, flags = adding.split(_to_numpy(checked(fields_of(steps), (), "any")))
+        no_rows = as_arrays(jax.tree.map(lambda x: x[:0], data), "steps")
+        adding.check_data(self._state, no_rows)
+        for (name, x), due in zip(
+            named_leaves(data, "steps"), jax.tree.leaves(no_rows), strict=True
+        ):
+            if x.dtype != due.dtype:  # Tried now, so that no piece is refused half way.
+                for rows in _spans(x, x.shape[:2]):
+                    cast(x[rows], due.dtype, name, USE_X64)
+        return data, {name: x if x is None else as_flags(x, name) for name, x in flags.items()}
 
-    def _to_device(self, batch: PyTree) -> PyTree:
+    def _append(
+        self,
+        state: ReplayState,
+        data: Fields,
+        flags: Fields,
+        lanes: Any = None,
+        priorities: Any = None,
+        source: Any = None,
+        apart: Any = None,
+    ) -> None:
+        """`adding.append`, a piece at a time. With a `source`, it takes those rows of the data."""
+        like = self._state.data | {"next_observation": self._state.heads.successor}
+        like, exponent = {name: like[name] for name in data}, self._buffer.priority_exponent
+        spans = list(_spans(data, flags["valid"].shape))
+        for rows in spans:
+            some = jax.tree.map(itemgetter(rows), (flags, priorities, source, apart))
+            piece = jax.tree.map(itemgetter(rows if source is None else some[2]), data)
+            piece = jax.tree.map(lambda x, due: x.astype(due.dtype, copy=False), piece, like)
+            # Only the first piece of an add can fail to go on from the rows before it.
+            breaks = np.False_ if apart is None and rows.start else some[3]
+            options = {"lanes": lanes, "priorities": some[1], "apart": breaks}
+            _update(state, adding.append(state, piece, some[0], exponent, **options))
+            if len(spans) > 1:
+                release((data, state.data))
+
+    def _run(self, verb: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._cpu:
+            args, options = jax.tree.map(self._on_cpu, (args, options))
+        with self._reading:
+            self._whole()
+            result = verb(self._view, *args, **options)
+            require_concrete(result, "HostReplay", _TRACEABLE)
+            return jax.block_until_ready(result)  # Before any write may begin.
+
+    def _read(self, verb: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        batch = self._run(verb, *args, **options)
         return jax.device_put(_to_numpy(batch)) if self._cpu else batch
 
-    def _repeats(self, index: ReplayState, rows: Fields) -> np.ndarray | None:
-        if not isinstance(index, SharedState):
-            return None
-        return shared.repeats(self._data, np.array(index.place_head), rows)
+    def _on_cpu(self, x: Any) -> Any:
+        return jax.device_put(x, self._cpu) if isinstance(x, jax.Array) else x
 
-    def _write(self, rows: Fields, index: ReplayState, targets: storage.Slots) -> None:
-        with self._writing():
-            self._index = index
-            storage.put(self._data, rows, jax.tree.map(np.asarray, targets))
+    def _write(self, change: Callable[[], object], replaces: bool = False) -> None:
+        """Runs `change` alone. One that `replaces` all that is held also mends a failed write."""
 
-    def _on_cpu(self, tree: PyTree) -> PyTree:
-        require_concrete(tree, "HostReplay", _TRACEABLE)
-        return jax.device_put(tree, self._cpu) if self._cpu else tree
+        def when_free() -> None:
+            # It never waits for one lock with the other in hand, so reads go on during a save.
+            while not self._try_write(change, replaces):
+                with self._saving:
+                    pass
 
-    def _whole_index(self) -> ReplayState:
+        host_memory.uninterrupted(when_free)
+
+    def _try_write(self, change: Callable[[], object], replaces: bool) -> bool:
+        with self._reading:
+            if not self._saving.acquire(blocking=False):
+                return False
+            try:
+                if not replaces:
+                    self._whole()
+                self._is_whole = False  # Should the change fail, what is left is never sampled.
+                with np.errstate(all="ignore"):  # As in XLA. Weights that overflow are clipped.
+                    change()
+                self._is_whole = True
+            finally:
+                self._saving.release()
+        return True
+
+    def _whole(self) -> ReplayState:
         if not self._is_whole:
-            fix = "Set its state from a checkpoint, or load steps into it."
+            fix = "Restore it from a checkpoint, or load steps into it."
             raise RuntimeError(f"A write to this HostReplay failed half way. {fix}")
-        return self._index
+        return self._state
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Should anything but a signal stop a write, what is left must never be sampled."""
-        self._is_whole = False
-        yield
-        self._is_whole = True
+
+def _started(zeros: ReplayState) -> ReplayState:
+    """An empty index is all zeros, but for the largest priority so far."""
+    if zeros.priorities is not None:
+        np.copyto(zeros.priorities.largest, 1)
+    return zeros
+
+
+def _update(arrays: PyTree, new: PyTree) -> None:
+    """Copies in the leaves that were not already changed in place."""
+    for x, value in zip(jax.tree.leaves(arrays), jax.tree.leaves(new), strict=True):
+        if x is not value:
+            np.copyto(x, value)
+
+
+def _spans(data: PyTree, shape: tuple[int, ...]) -> Iterator[slice]:
+    """Stretches of time that cut `[T, B]` rows like those of `data` into pieces."""
+    row = sum(x.itemsize * math.prod(x.shape[2:]) for x in jax.tree.leaves(data))
+    index = 128  # About the bytes that working out a row's slot and priority takes.
+    step = max(host_memory.PIECE // ((row + index) * max(shape[1], 1)), 1)
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def _refuse_keys(steps: Steps) -> None:
+    if any(map(_holds_keys, jax.tree.leaves(steps))):
+        name = next(name for name, x in named_leaves(steps, "steps") if _holds_keys(x))
+        fix = "Store jax.random.key_data(key), and call jax.random.wrap_key_data on the batch."
+        raise TypeError(mistake(name, "numbers that NumPy can hold", "random keys", fix))
+
+
+def _holds_keys(x: Any) -> bool:
+    return not isinstance(getattr(x, "dtype", np.dtype(bool)), np.dtype)
 
 
 def _to_numpy(tree: PyTree) -> PyTree:
     require_concrete(tree, "HostReplay", _TRACEABLE)
     return jax.tree.map(np.asarray, tree)
-
-
-def _read_only(x: np.ndarray) -> np.ndarray:
-    view = x.view()
-    view.flags.writeable = False
-    return view
-
-
-@partial(jax.jit, static_argnums=4, donate_argnums=0)
-def _append(index: ReplayState, flags: Fields, repeats: Any, priorities: Any, exponent: Any) -> Any:
-    return index.append(flags, repeats, priorities, exponent)
-
-
-_copy = jax.jit(lambda tree: tree)
-_size = jax.jit(ReplayBuffer.size, static_argnums=0)
-_can_sample = jax.jit(ReplayBuffer.can_sample, static_argnums=0)
-_set_priorities = jax.jit(ReplayBuffer.set_priorities, static_argnums=0, donate_argnums=1)
-_extras_targets = jax.jit(edits.extras_targets, static_argnums=(2, 3))
-_lay_out = jax.jit(intake.lay_out)

@@ -1,14 +1,14 @@
 """Arrays that are written in place on the host, and keeping each write whole."""
 
-import contextlib
+import _thread
 import errno
 import math
+import mmap
 import os
 import shutil
-import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxagents._core.types import PyTree
 
-_SIGNALS = [getattr(signal, name, signal.SIGINT) for name in ("SIGINT", "SIGTERM", "SIGALRM")]
+PIECE = 2**23  # In bytes: how much of a large array is handled at a time.
 _ALIGNMENT = 64  # On a CPU, XLA reads an array that is aligned like this without copying it.
 
 
@@ -59,23 +59,65 @@ def _mapped(x: Any, directory: str | os.PathLike[str]) -> np.ndarray:
         return np.asarray(np.memmap(file, x.dtype, "r+", shape=x.shape))
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C and its like until the block ends. They only ever reach the main thread."""
-    handlers: dict[int, Any] = {}
-    caught: list[tuple[int, Any]] = []
-    if threading.current_thread() is threading.main_thread():
-        handlers = {s: handler for s in _SIGNALS if callable(handler := signal.getsignal(s))}
+def seen_by_jax(tree: PyTree, device: Any) -> PyTree:
+    """JAX arrays over the very memory of arrays from `allocate`, so that they show each write."""
+    views = jax.device_put(tree, device, may_alias=True)
+    for x, view in zip(jax.tree.leaves(tree), jax.tree.leaves(views), strict=True):
+        if x.size and view.unsafe_buffer_pointer() != x.ctypes.data:
+            fix = "Store a dtype of whole bytes, or use the ReplayBuffer itself."
+            raise TypeError(f"HostReplay: JAX cannot read NumPy's {x.dtype} in place. {fix}")
+    return views
+
+
+def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that cover the bytes of an array from `allocate`, in order."""
+    whole = x.reshape(-1).view(np.uint8)
+    for start in range(0, len(whole), PIECE):
+        yield whole[start : start + PIECE]
+        release(x)
+
+
+def release(tree: PyTree) -> None:
+    """Hands the pages of mapped files back to the system's cache, which may then reuse them."""
+    for x in jax.tree.leaves(tree):
+        while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
+            x = x.base
+        # A copy-on-write map would lose its changes.
+        if isinstance(x, np.memmap) and x.mode != "c" and hasattr(x.base, "madvise"):
+            x.base.madvise(mmap.MADV_DONTNEED)
+
+
+def uninterrupted(write: Callable[[], None]) -> None:
+    """Does all of `write` or none, whatever Ctrl-C or a signal's handler raises meanwhile.
+
+    Python runs those handlers in the main thread alone, so the write goes to another.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return write()
+    # Bare locks and threads, since an interrupt can break the Python code of the fancier ones.
+    running, ended = threading.Lock(), threading.Lock()
+    outcome: list[BaseException | None] = []
+    wanted = True
+
+    def run() -> None:
+        with running:
+            try:
+                if wanted:
+                    write()
+                    outcome.append(None)
+            except BaseException as error:
+                outcome.append(error)
+        ended.release()
+
+    ended.acquire()
     try:
-        for number in handlers:
-            signal.signal(number, lambda number, frame: caught.append((number, frame)))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        try:
-            for number, frame in caught:
-                handlers[number](number, frame)
-        except BaseException as interrupt:
-            interrupt.add_note("HostReplay finished its write first, so what it holds is whole.")
-            raise
+        _thread.start_new_thread(run, ())
+        ended.acquire()
+    except BaseException as interrupt:
+        wanted = False
+        with running:
+            if outcome == [None]:
+                interrupt.add_note("HostReplay finished its write first, so it is whole.")
+        raise
+    if error := outcome.pop():
+        raise error

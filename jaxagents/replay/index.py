@@ -1,137 +1,192 @@
-"""Finding rows in either layout. A row is named by its lane and its age: how many are newer.
+"""A replay's state, and finding rows in it.
 
-Ages are unsigned, so that one comparison rules out rows that are gone and rows still to come.
+Each lane is a ring of valid steps, back to back. A row is named by its lane and its age: how many
+of that lane's steps are newer. Ages are unsigned, so that one comparison rules out both the rows
+that are gone and those still to come.
+
+All of this works on NumPy arrays too, where writes change the arrays in place.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxagents._core.arrays import namespace
 from jaxagents._core.errors import mistake
+from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents._core.types import PyTree
 from jaxagents.history.fields import FLAGS, Fields
-from jaxagents.history.windows import same_run
-from jaxagents.replay.ring import ReplayState, unpacked
-from jaxagents.replay.storage import get
+from jaxagents.replay.priorities import Priorities
+
+# A step's mark is a uint32. Its low bits are these flags, and the rest count its lane's runs.
+# cut: an invalid row came next, or a step that did not go on from this one.
+# follows: an actor's stack of frames went on from the step before into this one.
+BITS = (*FLAGS, "cut", "follows")
+# Run numbers wrap, so they only tell apart the runs of steps that are closer than this.
+MOST_RUNS = 2 ** (32 - len(BITS))
+# An age so great that no window from it reaches a row that is held.
+GONE = np.uint32(2**31)
 
 
-class Indices(NamedTuple):
-    """Opaque. The stamp finds the drawn row again, so the slot is free to say two more things.
+class Heads(NamedTuple):
+    """Where each lane stands. Every leaf leads with `[lanes]`."""
 
-    If the write head cut the window short, the slot is the head's, so that rows added since are
-    not taken for part of the window. It is inverted, `~slot`, if the row can never be used.
+    row: Any  # The row to write next.
+    held: Any  # How many steps it holds.
+    written: Any  # Steps ever written, modulo 2**32.
+    mark: Any  # The newest step's.
+    successor: PyTree  # The newest step's `next_observation`, if steps have one.
+    place: Any  # With shared observations, the place after that successor.
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class ReplayState:
+    """Opaque. Lane-major, so that a window is contiguous: a slot is `lane * (rows + 1) + row`.
+
+    Each lane ends in a spare row of zeros. Padding is read from the first lane's, slot `rows`.
+
+    Shared observations are a ring of their own, in which each step has a place. Its successor is
+    in the next place, where the next step of the run starts too if it has the same bits. A step is
+    held for as long as its observation is.
     """
 
-    slot: jax.Array
-    stamp: jax.Array  # The lane's `written` count when this row was added.
+    data: Fields  # [lanes, rows + 1, ...]
+    marks: Any  # [lanes, rows + 1]
+    places: Any  # [lanes, rows + 1], or None unless observations are shared
+    heads: Heads
+    priorities: Priorities | None
 
+    _steps_from = "For the steps that it holds, pass buffer.to_steps(state)."
 
-class ShiftedIndices(NamedTuple):
-    """Opaque. Those of a window across episodes, which was moved if it did not fit."""
+    @property
+    def rows(self) -> int:
+        return self.marks.shape[1] - 1
 
-    slot: jax.Array
-    stamp: jax.Array
-    shift: jax.Array  # How much older than the drawn row the window's start is.
+    @property
+    def is_shared(self) -> bool:
+        return self.places is not None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The fields that it gives back, beside the flags."""
+        return (*self.data, "next_observation") if self.is_shared else tuple(self.data)
+
+    def size(self) -> Any:
+        return self.heads.held.sum(dtype=np.int32)
 
 
 class Rows(NamedTuple):
-    lane: jax.Array
-    age: jax.Array
+    lane: Any
+    age: Any
 
 
-def draw(state: ReplayState, key: jax.Array, count: int) -> tuple[Rows, jax.Array]:
-    """Valid rows and their probabilities. If none can be drawn, rows long gone and zeros."""
-    if state.priorities is None:
-        slots, chances = state.draw_uniformly(key, count), equal_chances(state.size(), count)
-    else:
-        slots, chances = state.priorities.draw(key, count)
-    lane, row = jnp.divmod(slots.astype(jnp.uint32), jnp.uint32(state.rows + 1))
-    age = (_of_lane(state.head, lane) + (state.rows - 1) - row) % state.rows
-    return Rows(lane, gone_unless(state, chances > 0, age)), chances
+@pytree
+@dataclasses.dataclass(frozen=True)
+class Handles:
+    """Opaque. What a draw's `indices` are: one entry a window, to find its rows again later."""
+
+    lane: Any  # Of the drawn step, or -1 if none was drawn.
+    stamp: Any  # How many steps its lane had written before it.
+    usable: Any  # How many valid rows the window had, from its start on.
+    shift: Any  # Across episodes, how much older than the drawn step the start is. Otherwise None.
+    before: int = dataclasses.field(metadata=STATIC)
+    length: int = dataclasses.field(metadata=STATIC)
 
 
-def equal_chances(choices: jax.Array, count: int) -> jax.Array:
-    return jnp.full(count, jnp.where(choices > 0, 1 / choices.astype(jnp.float32), 0), jnp.float32)
-
-
-def gone_unless(state: ReplayState, wanted: jax.Array, age: jax.Array) -> jax.Array:
-    """Elsewhere, an age so great that no window from it reaches a row that is held."""
-    return jnp.where(wanted, age, jnp.uint32(2 * state.rows))
-
-
-def slots_of(state: ReplayState, rows: Rows) -> jax.Array:
-    """Where the rows are kept. Those that are not held give the spare slot, which is invalid."""
-    at = _of_lane(state.head, rows.lane) - 1 - rows.age
-    slots = rows.lane * (state.rows + 1) + jnp.minimum(at, at + state.rows)  # Around the ring.
-    return jnp.where(rows.age < state.depth(rows.lane), slots, state.rows)
-
-
-def around(state: ReplayState, starts: Rows, before: int, length: int) -> tuple[jax.Array, Any]:
-    """The `[before + length, N]` slots around each start, and their bits."""
-    ages = starts.age[None] + before - jnp.arange(before + length, dtype=jnp.uint32)[:, None]
-    slots = slots_of(state, Rows(starts.lane[None], ages))
-    return slots, get(state.flags.ravel(), slots)
-
-
-def in_run(bits: jax.Array, row: int) -> jax.Array:
-    """Which rows of a window are in the same run as `row`."""
-    return same_run(marked(bits), row)
-
-
-def marked(bits: jax.Array) -> Fields:
-    """`Steps`' flags. A run that an invalid row ended is truncated, where that row was dropped."""
-    flags = unpacked(bits, (*FLAGS, "cut"))
-    flags["truncated"] |= flags.pop("cut") & ~flags["terminated"]
-    return flags
-
-
-def only(state: ReplayState, wanted: jax.Array, slots: jax.Array) -> jax.Array:
-    """The `wanted` slots, and the spare one in place of the others."""
-    # A remainder changes nothing, but XLA then computes the slots once, not once for each number.
-    return jax.lax.rem(jnp.where(wanted, slots, state.rows), jnp.uint32(state.flags.size))
-
-
-def indices_of(state: ReplayState, rows: Rows, length: int = 1) -> Indices:
-    """The handles of drawn rows, which start windows of `length`."""
-    named = jnp.where(rows.age + 1 < length, state.rows - 1, rows.age)  # The head is the oldest.
-    slot = rows.lane * (state.rows + 1) + _row_of(state, Rows(rows.lane, named))
-    return Indices(slot.astype(jnp.int32), _of_lane(state.written, rows.lane) - 1 - rows.age)
-
-
-def check_indices(indices: Any) -> None:
-    if not isinstance(indices, Indices | ShiftedIndices):
+def check_handles(indices: Any) -> None:
+    if not isinstance(indices, Handles):
         fix = "Pass sample.indices."
         raise TypeError(mistake("indices", "those of a sample", type(indices).__name__, fix))
 
 
-def drawn_rows(state: ReplayState, indices: Indices | ShiftedIndices) -> Rows:
-    """Today's names of the rows that were drawn, as a vector."""
-    slot = indices.slot.ravel()
-    lane = jnp.maximum(slot, ~slot).astype(jnp.uint32) // (state.rows + 1)
-    age = _of_lane(state.written, lane) - 1 - indices.stamp.ravel()
-    return Rows(lane, gone_unless(state, age < 2 * state.rows, age))
+def handles_of(
+    state: ReplayState, drawn: Rows, usable: Any, before: int, length: int, shift: Any = None
+) -> Handles:
+    lane = jnp.where(drawn.age == GONE, -1, drawn.lane.astype(jnp.int32))
+    stamp = get(state.heads.written, drawn.lane) - 1 - drawn.age
+    return Handles(lane, stamp, usable.astype(jnp.int32), shift, before, length)
 
 
-def starts_of(state: ReplayState, indices: Indices | ShiftedIndices) -> Rows:
-    """Today's names of the windows' starts. A row that could not be used is none."""
-    lane, age = drawn_rows(state, indices)
-    if isinstance(indices, ShiftedIndices):
-        return Rows(lane, age + indices.shift.ravel().astype(jnp.uint32))
-    return Rows(lane, gone_unless(state, indices.slot.ravel() >= 0, age))
+def drawn_rows(state: ReplayState, handles: Handles) -> Rows:
+    """Today's names of the steps that were drawn, as a vector."""
+    xp, lane = namespace(state.marks), handles.lane.ravel()
+    exists = (lane >= 0) & (lane < len(state.marks))
+    lane = xp.where(exists, lane, 0).astype(np.uint32)
+    age = get(state.heads.written, lane) - 1 - handles.stamp.ravel()
+    return Rows(lane, xp.where(exists, xp.minimum(age, GONE), GONE))
 
 
-def rows_to_head(state: ReplayState, indices: Indices) -> jax.Array:
-    """How far the head was from each start when drawn; `rows` if it did not cut the window."""
-    head = indices.slot.ravel().astype(jnp.uint32) % (state.rows + 1)
-    return (head + (state.rows - 1) - _row_of(state, drawn_rows(state, indices))) % state.rows + 1
+def start_rows(state: ReplayState, handles: Handles) -> Rows:
+    """Today's names of the windows' starts, where the windows could be used."""
+    lane, age = drawn_rows(state, handles)
+    if handles.shift is not None:
+        age = age + handles.shift.ravel().astype(np.uint32)
+    return Rows(lane, namespace(age).where(handles.usable.ravel() > 0, age, GONE))
 
 
-def _row_of(state: ReplayState, rows: Rows) -> jax.Array:
-    return (_of_lane(state.head, rows.lane) + (3 * state.rows - 1) - rows.age) % state.rows
+def slots_of(state: ReplayState, rows: Rows) -> Any:
+    """Where the rows are kept. Those that are not held give the spare slot."""
+    xp = namespace(state.marks)
+    head, held = (get(x, rows.lane).astype(np.uint32) for x in (state.heads.row, state.heads.held))
+    row = head - 1 - rows.age
+    row = xp.minimum(
+        row, row + state.rows
+    )  # Around the ring: below zero, it wrapped to near 2**32.
+    return xp.where(rows.age < held, rows.lane * (state.rows + 1) + row, state.rows)
 
 
-def _of_lane(counter: jax.Array, lane: jax.Array) -> jax.Array:
-    """In the plain layout all lanes have one counter."""
-    return (get(counter, lane) if counter.ndim else counter).astype(jnp.uint32)
+def around(state: ReplayState, starts: Rows, before: int, length: int) -> tuple[Any, Any]:
+    """The `[before + length, N]` slots around each start, and their marks."""
+    time = namespace(state.marks).arange(before + length, dtype=np.uint32)[:, None]
+    slots = slots_of(state, Rows(starts.lane[None], starts.age[None] + before - time))
+    return slots, take(state.marks, slots)
+
+
+def same_run(marks: Any, other: Any) -> Any:
+    """Whether the two are the marks of valid steps in one run."""
+    return flag(marks & other, "valid") & ((marks ^ other) >> len(BITS) == 0)
+
+
+def flag(marks: Any, name: str) -> Any:
+    return marks & (1 << BITS.index(name)) > 0
+
+
+def packed(flags: Fields) -> Any:
+    return sum(x.astype(np.uint32) << BITS.index(name) for name, x in flags.items())
+
+
+def get(x: Any, index: Any) -> Any:
+    return x[index] if isinstance(x, np.ndarray) else x.at[index].get(mode="promise_in_bounds")
+
+
+def take(tree: PyTree, slots: Any) -> PyTree:
+    """From `[lanes, rows + 1, ...]` to `[*slots.shape, ...]`."""
+    return jax.tree.map(lambda x: get(_flat(x), slots), tree)
+
+
+def put(tree: PyTree, slots: Any, new: PyTree) -> PyTree:
+    """The reverse of `take`. Slots past the end are skipped."""
+
+    def put_rows(x: Any, new: Any) -> Any:
+        rows, at = _flat(x), slots
+        if isinstance(x, np.ndarray):
+            wanted = at < len(rows)
+            rows[at[wanted]] = new[wanted]
+            return x
+        if at.size == 1:  # XLA would make this a slice update, and copy the array around it.
+            at = jnp.concatenate([at, jnp.full_like(at, len(rows))])
+            new = jnp.concatenate([new, new])
+        return rows.at[at.astype(jnp.uint32)].set(new, mode="drop").reshape(x.shape)
+
+    return jax.tree.map(put_rows, tree, new)
+
+
+def _flat(x: Any) -> Any:
+    return x.reshape(math.prod(x.shape[:2]), *x.shape[2:])

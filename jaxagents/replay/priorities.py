@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents._core.arrays import namespace
+from jaxagents._core.pytrees import pytree
 
 _FANOUT = 16
 
@@ -23,7 +25,7 @@ class Priorities:
 
     levels: tuple[jax.Array, ...]
     largest: jax.Array
-    exponent: float = dataclasses.field(metadata=STATIC)
+    exponent: float  # Static. A weight is its priority to this power.
 
     @classmethod
     def init(cls, size: int, exponent: float) -> Priorities:
@@ -37,31 +39,36 @@ class Priorities:
     def total(self) -> jax.Array:
         return self.levels[-1].sum()
 
-    def for_new_rows(self, given: jax.Array | None) -> jax.Array:
-        """The priorities that came with them, as a vector, or else the largest so far."""
+    def for_new_rows(self, given: Any, shape: tuple[int, ...]) -> Any:
+        """The priorities that came with them, or else the largest so far."""
+        xp = namespace(self.largest)
         if given is None:
-            return self.largest
-        given = jax.lax.stop_gradient(given).astype(jnp.float32).ravel()
-        return jnp.where(is_priority(given), given, self.largest)
+            return xp.broadcast_to(self.largest, shape)
+        given = as_float32(given).reshape(shape)
+        return xp.where(is_priority(given), given, self.largest)
 
-    def set(
-        self, slots: jax.Array, priorities: jax.Array, keep: jax.Array, exponent: float
-    ) -> Priorities:
-        """Sets the `slots` marked `keep`. Among duplicates the largest priority wins."""
-        size = len(self.levels[0])
-        priorities = jnp.where(keep, priorities, 0)
+    def set(self, slots: Any, priorities: Any, keep: Any, exponent: float) -> Priorities:
+        """Sets the `slots` marked `keep`. Among duplicates the largest priority wins.
+
+        NumPy's levels change in place.
+        """
+        xp, first, size = namespace(self.largest), self.levels[0], len(self.levels[0])
+        priorities = xp.where(keep, priorities, 0)
         # Bounded, so that no sum overflows and no positive priority is lost.
         limits = np.finfo(np.float32)
-        weights = jnp.clip(priorities**exponent, float(limits.tiny), float(limits.max) / (2 * size))
-        weights = jnp.where(priorities > 0, weights, 0)
-        targets = jnp.where(keep, slots, size)
-        levels = [
-            self.levels[0].at[targets].set(0, mode="drop").at[targets].max(weights, mode="drop")
-        ]
+        weights = xp.clip(priorities**exponent, float(limits.tiny), float(limits.max) / (2 * size))
+        weights = xp.where(priorities > 0, weights, 0)
+        if isinstance(first, np.ndarray):
+            first[slots[keep]] = 0
+            np.maximum.at(first, slots[keep], weights[keep])
+        else:
+            targets = jnp.where(keep, slots, size)
+            first = first.at[targets].set(0, mode="drop").at[targets].max(weights, mode="drop")
+        levels, slots = [first], xp.where(keep, slots, 0)
         for level in self.levels[1:]:
             slots = slots // _FANOUT
-            levels.append(level.at[slots].set(_children(levels[-1], slots).sum(1)))
-        largest = jnp.maximum(self.largest, priorities.max(initial=0))
+            levels.append(assign(level, slots, _children(levels[-1], slots).sum(1)))
+        largest = xp.maximum(self.largest, priorities.max(initial=0))
         return Priorities(tuple(levels), largest, exponent)
 
     def draw(self, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -78,9 +85,35 @@ class Priorities:
             slots = slots * _FANOUT + child.astype(jnp.int32)
         return slots, self.levels[0][slots] / jnp.where(self.total > 0, self.total, 1)
 
+    @property
+    def _child_names(self) -> tuple[str, str]:
+        # Checkpoints hold names but no static fields, so the exponent goes into a name.
+        return f"levels_for_exponent_{self.exponent}".replace(".", "_"), "largest"
 
-def is_priority(x: jax.Array) -> jax.Array:
-    return (x >= 0) & jnp.isfinite(x)
+    def _flatten(self) -> tuple[Any, float]:
+        return (self.levels, self.largest), self.exponent
+
+    @classmethod
+    def _unflatten(cls, exponent: float, children: Any) -> Priorities:
+        levels, largest = children
+        return cls(levels, largest, exponent)
+
+
+def as_float32(x: Any) -> Any:
+    """No gradient flows into a priority."""
+    return (x if isinstance(x, np.ndarray) else jax.lax.stop_gradient(x)).astype(np.float32)
+
+
+def is_priority(x: Any) -> Any:
+    return (x >= 0) & (x < np.inf)
+
+
+def assign(x: Any, index: Any, new: Any) -> Any:
+    """`x.at[index].set(new)`, which changes a NumPy array in place."""
+    if not isinstance(x, np.ndarray):
+        return x.at[index].set(new)
+    x[index] = new
+    return x
 
 
 def _children(level: jax.Array, parents: jax.Array) -> jax.Array:

@@ -93,7 +93,7 @@ def _filled(like: PyTree, saved: PyTree, path: str) -> PyTree:
     fields = named_children(saved)
     for cls, upgrade in STATES.items():
         if isinstance(like, cls):
-            fields = upgrade(fields)
+            fields = upgrade(fields, like)
     children, structure = one_level(like)
     filled = [
         _filled(child, fields.pop(_names([key])[0], None), f"{path}{key}")

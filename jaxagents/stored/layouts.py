@@ -1,6 +1,7 @@
 """How each class's fields have changed from one format to the next.
 
-An upgrade takes the fields as any format stored them, by name, and gives today's.
+An upgrade takes the fields as any format stored them, by name, and gives today's. Those of
+states also get the state that a checkpoint is to fill, or None for a pickle.
 """
 
 from collections.abc import Callable
@@ -11,45 +12,25 @@ from jaxagents.data.minari.files import EpisodeFiles
 from jaxagents.envs.suites import dm_env, gymnasium, pettingzoo
 from jaxagents.history import EpisodeTracker, ReturnScaler, RunningMoments
 from jaxagents.history.statistics.totals import Sum
+from jaxagents.replay.index import Handles, ReplayState
 from jaxagents.replay.priorities import Priorities
+from jaxagents.stored import replay
 
 Stored = dict[str, Any]
 
 
-def _moments(fields: Stored) -> Stored:
+def _moments(fields: Stored, like: Any) -> Stored:
     """Until format 3, the figures were plain floats."""
     if "count" not in fields:
         return fields
     return {f"_{name}": Sum.of(x) for name, x in fields.items()}
 
 
-def _lane_totals(fields: Stored) -> Stored:
+def _lane_totals(fields: Stored, like: Any) -> Stored:
     """Until format 3, so was each lane's return."""
     if not hasattr(fields.get("_returns"), "shape"):
         return fields
     return fields | {"_returns": Sum.of(fields["_returns"])}
-
-
-class Exponent:
-    """Format 2 kept a replay's exponent in one of these. Format 1 kept none, and so fits any."""
-
-    value: float | None = None
-
-    def __eq__(self, other: object) -> bool:
-        return self.value is None or other == self.value
-
-    def __hash__(self) -> int:
-        return hash(self.value)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-def _priorities(fields: Stored) -> Stored:
-    exponent = fields.get("exponent", Exponent())
-    if isinstance(exponent, Exponent) and exponent.value is not None:
-        exponent = exponent.value
-    return fields | {"exponent": exponent}
 
 
 def _gymnasium_collector(fields: Stored) -> Stored:
@@ -90,14 +71,16 @@ def _minari_reader(fields: Stored) -> Stored:
 
 
 # Those whose arrays changed, in pickles and in checkpoints alike.
-STATES: dict[type, Callable[[Stored], Stored]] = {
+STATES: dict[type, Callable[..., Stored]] = {
     RunningMoments: _moments,
     EpisodeTracker: _lane_totals,
     ReturnScaler: _lane_totals,
+    ReplayState: replay.state,
+    Priorities: replay.priorities,
+    Handles: replay.handles,
 }
 # Those whose change only a pickle can show.
 OBJECTS: dict[type, Callable[[Stored], Stored]] = {
-    Priorities: _priorities,
     gymnasium.GymnasiumCollector: _gymnasium_collector,
     gymnasium.Vector: _vector,
     gymnasium.Single: _single,

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -24,7 +25,7 @@ _MOVED = {
     "data.minari_reading": {"data.minari.reading": "from_minari stream_minari _Chunks"},
     "data.minari_writing": {"data": "to_minari"},
     "data.priorities": {"replay.priorities": "Priorities"},
-    "data.replay": {"data": "ReplayBuffer ReplaySample", "replay.index": "Indices"},
+    "data.replay": {"data": "ReplayBuffer ReplaySample", "stored.replay": "Indices"},
     "data.ring": {"data": "ReplayState"},
     "data.shuffling": {"data": "minibatches"},
     "envs.compiled_loop": {"envs": "CollectorState"},
@@ -37,15 +38,22 @@ _MOVED = {
     "history.packing": {"history": "pack_history"},
     "history.statistics": {"history": "RunningMoments masked_mean standardize"},
     "history.tracker": {"history": "EpisodeTracker Episodes"},
-    "replay.priorities": {"stored.layouts": "Exponent"},
+    "replay.index": {"stored.replay": "Indices"},
+    "replay.priorities": {"stored.replay": "Exponent"},
+    "replay.ring": {"data": "ReplayState"},
+    "replay.transitions": {"data": "Transitions"},
+    "replay.windows": {"data": "ReplaySample"},
     "specs.pbtxt": {"specs.tensor_spec": "from_pbtxt_file to_pbtxt_file"},
     "specs.protos": {"specs.tensor_spec": "from_packed_proto from_proto to_proto"},
     "specs.registration": {"specs.tree_key": "_TreeKey"},
+    "stored.layouts": {"stored.replay": "Exponent"},
 }
 _RENAMED = {
     "data.minari_episodes:Episodes": "data.minari.episodes:EpisodeReader",
     "envs.gymnasium_collector:GymnasiumState": "envs.host_loop:HostState",
     "envs.suites.jaxmarl:_Game": "stored.collectors:Game",
+    "replay.index:ShiftedIndices": "stored.replay:Indices",
+    "replay.shared:SharedState": "data:ReplayState",
 }
 
 
@@ -65,11 +73,12 @@ def install() -> None:
         holder = sys.modules.setdefault(module, ModuleType(module))
         setattr(holder, name, resolve_name(f"jaxagents.{new}"))
 
-    for cls, upgrade in (layouts.STATES | layouts.OBJECTS).items():
+    for cls, upgrade in layouts.OBJECTS.items():
         _upgrade_on_load(cls, upgrade)
     _upgrade_on_load(Collector, collectors.upgrade)
-    for cls, upgrade in layouts.STATES.items():
-        serializable(cls, upgrade)
+    for cls, upgrade_state in layouts.STATES.items():
+        _upgrade_on_load(cls, partial(upgrade_state, like=None))
+        serializable(cls, upgrade_state)
 
 
 def _publish(module: ModuleType) -> None:

@@ -1,0 +1,272 @@
+"""Steps on their way in: checked, joined to their lanes' runs, and written at the heads."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core import runs
+from jaxagents._core.arrays import as_array, namespace, sum_dtype
+from jaxagents._core.checks import check_like
+from jaxagents._core.errors import fail_if, is_traced, mistake
+from jaxagents._core.keys import is_key
+from jaxagents._core.masking import where
+from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents.history.fields import FLAGS, Fields, mark_interrupted_ends
+from jaxagents.history.steps import Steps, checked_steps
+from jaxagents.replay.index import BITS, Heads, ReplayState, flag, packed, put, take
+from jaxagents.replay.priorities import assign
+
+
+def shape_of(steps: Steps) -> tuple[int, ...]:
+    """`[T]` or `[T, B]`. Anything else is refused, and steps that pass are not copied."""
+    is_over_time = isinstance(steps, Steps) and len(steps.shape) in (1, 2)
+    return (steps if is_over_time else checked_steps(steps)).shape
+
+
+def split(fields: Fields) -> tuple[Fields, Fields]:
+    """The data and the flags of `Steps`' fields, with an axis for lanes."""
+    if fields["terminated"].ndim == 1:
+        fields = jax.tree.map(lambda x: x[:, None], fields)
+    # Orbax would restore a missing field as None without complaint.
+    data = {name: x for name, x in fields.items() if name not in FLAGS and x is not None}
+    return data, {name: fields[name] for name in FLAGS}
+
+
+def stored_part(data: Fields, shared: bool) -> Fields:
+    """The data that has arrays of its own in a buffer."""
+    if not shared:
+        return data
+    if "next_observation" not in data:
+        fix = "Collectors give one. For a log, see Steps.from_flat and steps.with_successors."
+        expected = "a next_observation, for share_observations"
+        raise ValueError(mistake("steps", expected, None, fix))
+    check_like(data["next_observation"], "next_observation", data["observation"], "observation", 2)
+    return {name: x for name, x in data.items() if name != "next_observation"}
+
+
+def check_data(state: ReplayState, data: Fields) -> None:
+    stored = stored_part(data, state.is_shared)
+    check_like(stored, "steps", state.data, "the example given to init", outer_rank=2)
+
+
+def as_lanes(lanes: ArrayLike | None, num_lanes: int, shape: tuple[int, ...]) -> Any:
+    """The lane of each column in steps of this `shape`, or None for all lanes in their order."""
+    columns = shape[1] if len(shape) > 1 else 1
+    if lanes is None:
+        if columns != num_lanes:
+            fix = "Give a single row a time axis of 1. To add to some lanes only, pass lanes=."
+            raise ValueError(mistake("steps", f"[T, {num_lanes}] rows", f"shape {shape}", fix))
+        return None
+    lanes = as_array(lanes, "lanes")
+    if not jnp.issubdtype(lanes.dtype, jnp.integer):
+        fix = "For a flag a lane, pass np.flatnonzero(flags)."
+        raise TypeError(mistake("lanes", "the numbers of lanes", lanes.dtype, fix))
+    if lanes.ndim > 1 or lanes.size != columns:
+        expected = f"a lane for each of the {columns} columns of the steps"
+        raise ValueError(mistake("lanes", expected, f"shape {lanes.shape}"))
+
+    def describe(lanes: np.ndarray) -> str:
+        expected, fix = f"distinct numbers from 0 to {num_lanes - 1}", "Give each column its own."
+        return mistake("lanes", expected, lanes.tolist(), fix)
+
+    lanes = lanes.ravel() if is_traced(lanes) else np.ravel(np.asarray(lanes))
+    ranked = namespace(lanes).sort(lanes.astype(int))
+    wrong = (ranked < 0).any() | (ranked >= num_lanes).any() | (ranked[1:] == ranked[:-1]).any()
+    fail_if(wrong, describe, lanes)
+    return lanes.astype(np.int32)
+
+
+def append(
+    state: ReplayState,
+    data: Fields,
+    flags: Fields,
+    exponent: float | None,
+    *,
+    lanes: Any = None,
+    priorities: Any = None,
+    apart: Any = None,
+) -> ReplayState:
+    """The state after `[T, B]` more rows. It stores the fields that `state.data` has.
+
+    `apart` marks the rows that do not go on from the row before, whatever the flags say. By default
+    that is a first row which does not start from its lane's last successor.
+    """
+    xp, rows, valid = namespace(state.marks), state.rows, flags["valid"]
+    if not valid.size:
+        return state
+    heads = state.heads if lanes is None else jax.tree.map(lambda x: x[lanes], state.heads)
+    lane = xp.arange(len(state.marks), dtype=np.int32) if lanes is None else lanes
+
+    def slots_at(row: Any, wanted: Any) -> Any:
+        return xp.where(wanted, lane[None] * (rows + 1) + row % rows, state.marks.size)
+
+    seen, successor = data.get("observation"), data.get("next_observation")
+    if successor is None:
+        seen = earlier = None
+    else:
+        earlier = jax.tree.map(_after, heads.successor, successor)
+        successor = where(valid[-1], jax.tree.map(lambda x: x[-1], successor), heads.successor)
+    marks, joined = marked(heads.mark, flags, all_close(seen, earlier, valid), apart)
+
+    # Of an add that is longer than the ring, only the newest steps are `kept`.
+    counts = xp.cumsum(valid, 0, np.int32)
+    added, kept = counts[-1], valid & (counts > counts[-1:] - rows)
+    held, place, stored = xp.minimum(heads.held + added, rows), heads.place, dict(state.data)
+    if state.is_shared:
+        reuses = joined & _all_leaves(_same_bits, seen, earlier, valid)
+        ends = xp.cumsum(xp.where(valid, 2 - reuses.astype(np.int32), 0), 0, np.int32)
+        room = ends + rows - ends[-1:]  # Places up to each successor that outlast this add.
+        kept, at = valid & (room >= 2), place[None] + ends - 2
+        place = (place + ends[-1]) % rows
+    slots = slots_at(heads.row[None] + counts - 1, kept)
+    for name in state.data:
+        if state.is_shared and name == "observation":
+            ring = put(stored[name], slots_at(at, kept & ~reuses), seen)
+            later = slots_at(at + 1, valid & (room >= 1))
+            stored[name] = put(ring, later, data["next_observation"])
+        else:
+            stored[name] = put(stored[name], slots, data[name])
+
+    places, evicted = state.places, slots[:0]
+    if state.is_shared:
+        places = put(places, slots, at % rows)
+        order = xp.arange(min(2 * len(valid), rows), dtype=np.int32)[:, None]
+        oldest = slots_at((heads.row - heads.held)[None] + order, order < heads.held[None])
+        # The new array is read, since XLA would copy the old one to keep it for this.
+        ahead = (take(places, xp.minimum(oldest, places.size - 1)) - heads.place[None]) % rows
+        lost = (order < (heads.held + added - rows)[None]) | (ahead < ends[-1:])
+        evicted = xp.where(lost, oldest, places.size)
+        held = heads.held - (evicted < places.size).sum(0, np.int32) + kept.sum(0, np.int32)
+
+    tree = state.priorities
+    if tree is not None and exponent is not None:
+        new = tree.for_new_rows(priorities, valid.shape)
+        # A slot that is both evicted and written gets the larger priority, which is the new one.
+        changed = xp.concatenate([evicted, slots]).ravel()
+        new = xp.concatenate([xp.zeros(evicted.shape, np.float32), new]).ravel()
+        tree = tree.set(changed, new, changed < state.marks.size, exponent)
+
+    # The step before this add is marked again, since it may now be cut.
+    previous = slots_at(heads.row[None] - 1, added[None] < rows)
+    newest = xp.where(valid, xp.arange(1, len(marks), dtype=np.int32)[:, None], 0).max(0)
+    heads = Heads(
+        row=(heads.row + added) % rows,
+        held=held,
+        written=heads.written + added.astype(np.uint32),
+        mark=xp.take_along_axis(marks, newest[None], 0)[0],
+        successor=successor,
+        place=place,
+    )
+    if lanes is not None:
+        heads = jax.tree.map(lambda x, new: assign(x, lanes, new), state.heads, heads)
+    marks = put(state.marks, xp.concatenate([previous, slots]), marks)
+    return dataclasses.replace(
+        state, data=stored, marks=marks, places=places, heads=heads, priorities=tree
+    )
+
+
+def marked(last: Any, flags: Fields, close: Any, apart: Any) -> tuple[Any, Any]:
+    """The `[1 + T, B]` marks of each lane's `last` step and of new rows; and which join its run.
+
+    A row is `close` if it starts from the successor of the row before.
+    """
+    xp, valid, terminated = namespace(last), flags["valid"], flags["terminated"]
+    done = terminated | flags["truncated"]
+    was_done = flag(last, "terminated") | flag(last, "truncated")
+    is_first = flags["is_first"]
+    if is_first is None:
+        is_first = runs.episode_starts(valid, done, (was_done | ~flag(last, "valid"))[None])
+    if apart is None:
+        apart = (xp.arange(len(valid)) == 0)[:, None] & ~close & ~is_first
+    adjacent = valid & _after(flag(last, "valid") & ~flag(last, "cut"), valid) & ~apart
+    joined = adjacent & ~is_first & ~_after(was_done, done)
+    # An actor's frames go on over a lost life, though the run ends there.
+    lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & close
+
+    run = (last >> len(BITS))[None] + xp.cumsum(valid & ~joined, 0, np.uint32)
+    marks = run << len(BITS) | packed(flags | {"is_first": is_first, "follows": joined | lost_life})
+    cut = xp.concatenate([~adjacent, xp.zeros_like(adjacent[:1])])
+    return xp.concatenate([last[None], marks]) | packed({"cut": cut}), joined
+
+
+def all_close(a: PyTree, b: PyTree, like: Any) -> Any:
+    """Flags `like` these: whether the two observations are equal, up to rounding."""
+    return _all_leaves(_close, a, b, like)
+
+
+def _all_leaves(test: Any, a: PyTree, b: PyTree, like: Any) -> Any:
+    passed = namespace(like).ones_like(like)
+    for pair in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        x, y = (jax.random.key_data(x) if is_key(x) else x for x in pair)
+        axes = tuple(range(like.ndim, x.ndim))
+        passed = passed & test(x.real, y.real, axes)
+        if np.iscomplexobj(x):
+            passed = passed & test(x.imag, y.imag, axes)
+    return passed
+
+
+def _same_bits(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
+    """As numbers, a NaN would differ from itself and -0.0 would equal 0.0."""
+    if jnp.issubdtype(a.dtype, jnp.floating):
+        a, b = (x.view(f"uint{8 * x.dtype.itemsize}") for x in (a, b))
+    return (a == b).all(axes)
+
+
+def _close(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
+    """A number may be off by its last digit, and by the error of a sum as large as any of them."""
+    digits = [jnp.finfo(x.dtype).eps for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)]
+    if not digits:
+        return (a == b.astype(a.dtype)).all(axes)
+    xp, wide = namespace(a, b), sum_dtype(a, b)
+    a, b = a.astype(wide), b.astype(wide)
+    size = xp.where(xp.isfinite(a), abs(a), 0)
+    with np.errstate(all="ignore"):
+        excess = abs(a - b) - max(map(float, digits)) * size
+    equal = (a == b) | (xp.isnan(a) & xp.isnan(b))
+    excess = xp.where(equal, 0, xp.where(xp.isnan(excess), np.inf, excess))
+    return excess.max(axes, initial=0) <= 16 * float(np.finfo(wide).eps) * size.max(axes, initial=0)
+
+
+def _after(first: Any, x: Any) -> Any:
+    """Row `t` holds `x[t - 1]`, and row 0 `first`."""
+    return namespace(first, x).concatenate([first[None], x[:-1]])
+
+
+def lay_out(flags: Fields, lanes: int) -> tuple[tuple[Any, Any], Fields, Any]:
+    """For `load`: cuts the valid rows, lane after lane, into `lanes` equal ones, padded in front.
+
+    Gives the `(time, lane)` that each row comes from, the flags, and which rows are `apart`.
+    """
+    xp, valid = namespace(flags["valid"]), flags["valid"]
+    each, odd = xp.divmod(valid.sum(dtype=np.int32), lanes)
+    counts = each + (xp.arange(lanes, dtype=np.int32) < odd).astype(np.int32)
+    back = xp.arange(-(-valid.size // lanes), 0, -1, dtype=np.int32)[:, None]
+    rank = xp.maximum(xp.cumsum(counts, dtype=np.int32)[None] - back, 0)
+    valid_first = xp.argsort(~valid.T.ravel(), stable=True).astype(np.int32)
+    lane, time = xp.divmod(valid_first[rank], max(len(valid), 1))
+
+    flags = mark_interrupted_ends(flags)
+    flags = {name: x[time, lane] & (back <= counts[None]) for name, x in flags.items()}
+    flags["truncated"] |= (back == 1) & flags["valid"] & ~flags["terminated"]
+    return (time, lane), flags, ~runs.preceding(valid, False)[time, lane]
+
+
+def surely_fits(state: ReplayState, shape: tuple[int, ...]) -> bool:
+    """Whether `load` has room for steps of this shape, whatever they hold."""
+    return (1 + state.is_shared) * -(-math.prod(shape) // len(state.marks)) <= state.rows
+
+
+def check_all_held(state: ReplayState, valid: Any) -> None:
+    """Refuses a `load` that dropped a row."""
+
+    def describe(held: object, due: object) -> str:
+        fix = "Raise it, or load the newest rows alone: steps[-k:]. Each lane has an equal share"
+        fix += ", and a run's final observation takes a place too." if state.is_shared else "."
+        return mistake("capacity", f"room for all {due} steps", f"room for {held} of them", fix)
+
+    held, due = state.size(), valid.sum(dtype=np.int32)
+    fail_if(held < due, describe, held, due)

@@ -1,0 +1,118 @@
+"""A `HostReplay` in one file: a ZIP archive with its settings, and each array's bytes.
+
+ZIP keeps a checksum of every member, and both directions go a piece at a time.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import glob
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from jaxagents._core.errors import mistake, named_leaves
+from jaxagents.replay.buffer import ReplayBuffer
+from jaxagents.replay.host_memory import PIECE, pieces
+from jaxagents.replay.index import ReplayState
+
+_FORMAT = 3
+_CONTENTS = "contents.json"
+_PROCESS = uuid.uuid4().hex[:8]  # Not the process's id, which a container gives out again.
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` once all of it is on the disk."""
+    path = Path(path).resolve()
+    if path.is_dir():
+        fix = "A snapshot is one file, so name one in that folder."
+        raise IsADirectoryError(mistake("path", "a file's", f"the folder {path}", fix))
+    draft = path.with_name(f".{path.name}.{_PROCESS}{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for other in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 16}.partial"):
+            if _PROCESS not in other.name:  # A process that was killed left it.
+                other.unlink(missing_ok=True)
+        try:
+            with open(draft, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        message = f"HostReplay could not save to {path}: {error.strerror}. "
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += "A new snapshot needs room beside the old one. "
+        raise OSError(error.errno, f"{message}What was there is unchanged.") from error
+
+
+def write(file: IO[bytes], buffer: ReplayBuffer, state: ReplayState) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_CONTENTS, json.dumps(_contents(buffer, state), indent=1))
+        for number, x in enumerate(jax.tree.leaves(state)):
+            with archive.open(str(number), "w", force_zip64=True) as member:
+                for piece in pieces(x):
+                    member.write(piece.data)
+
+
+@contextlib.contextmanager
+def opened(
+    path: str | os.PathLike[str], buffer: ReplayBuffer, state: ReplayState
+) -> Iterator[zipfile.ZipFile]:
+    """The snapshot, once all of it is known to be whole and to fit `state`."""
+    if Path(path).is_dir():
+        fix = "For a checkpoint of Orbax, set replay.state = ja.restore(path, replay.state)."
+        raise IsADirectoryError(mistake("path", "a file from save", f"the folder {path}", fix))
+    with open(path, "rb") as file:
+        with _reporting_damage(path):
+            archive = zipfile.ZipFile(file)
+            saved = json.loads(archive.read(_CONTENTS))
+            found = {"format": saved["format"], **saved["settings"], **saved["arrays"]}
+        due = _contents(buffer, state)
+        due = {"format": _FORMAT, **due["settings"], **due["arrays"]}
+        for name in due | found:
+            if due.get(name) != found.get(name):
+                fix = "Restore it into a replay like the one that saved it. To change the settings"
+                fix += ", then call other.load(replay.to_steps())."
+                expected = f"{due.get(name)}, as in this replay"
+                raise ValueError(mistake(name, expected, f"{found.get(name)} in {path}", fix))
+        with _reporting_damage(path):
+            for number, x in enumerate(jax.tree.leaves(state)):
+                with archive.open(str(number)) as member:  # Its checksum is tested at its end.
+                    if sum(map(len, iter(partial(member.read, PIECE), b""))) != x.nbytes:
+                        raise zipfile.BadZipFile(f"Member {number} has the wrong size")
+        yield archive
+
+
+def read(archive: zipfile.ZipFile, state: ReplayState) -> None:
+    for number, x in enumerate(jax.tree.leaves(state)):
+        with archive.open(str(number)) as member:
+            for piece in pieces(x):
+                piece[:] = np.frombuffer(member.read(len(piece)), np.uint8)
+
+
+def _contents(buffer: ReplayBuffer, state: ReplayState) -> dict[str, Any]:
+    """Member `i` of the archive holds the `i`-th of the arrays."""
+    arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(state, "state")}
+    return {"format": _FORMAT, "settings": dataclasses.asdict(buffer), "arrays": arrays}
+
+
+@contextlib.contextmanager
+def _reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged header can make `zipfile` raise nearly anything.
+        found = f"a damaged or other file at {path} ({error})"
+        fix = "The replay is unchanged."
+        raise ValueError(mistake("path", "a snapshot from save", found, fix)) from error

@@ -1,0 +1,159 @@
+"""The two layouts that a replay had until format 3, and the indices of their samples.
+
+Both kept a byte of flags for each row. The plain one wrote a row to every lane at once, valid or
+not, so its `head` and `written` were scalars. The shared one had today's rings, and two more flags.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxagents._core import runs
+from jaxagents._core.arrays import namespace
+from jaxagents._core.errors import mistake
+from jaxagents._core.masking import mask
+from jaxagents.history.fields import FLAGS
+from jaxagents.replay import adding
+from jaxagents.replay.index import Handles, Heads, packed
+from jaxagents.replay.priorities import Priorities
+
+Stored = dict[str, Any]
+_BITS = (*FLAGS, "cut", "resumes")
+
+
+class Exponent:
+    """Format 2 kept a replay's exponent in one of these. Format 1 kept none, and so fits any."""
+
+    value: float | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return self.value is None or other == self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def priorities(fields: Stored, like: Priorities | None) -> Stored:
+    """A pickle has an exponent from format 2 on. A checkpoint names it from format 3 on."""
+    if like is None:
+        exponent = fields.get("exponent", Exponent())
+        if isinstance(exponent, Exponent) and exponent.value is not None:
+            exponent = exponent.value
+        return fields | {"exponent": exponent}
+    due = like._child_names[0]
+    for name in [name for name in fields if name.startswith("levels")]:
+        saved = name.partition("exponent_")[2].replace("_", ".")
+        if name != due and saved not in ("", "None"):
+            fix = "Make `like` with the settings of the program that saved it."
+            expected, found = f"{like.exponent}, as in `like`", f"{saved} in the checkpoint"
+            raise ValueError(mistake("priority_exponent", expected, found, fix))
+        fields = {due if key == name else key: x for key, x in fields.items()}
+    return fields
+
+
+def handles(fields: Stored, like: Any = None) -> Stored:
+    """Old indices cannot be read without their state, so they name no row from now on."""
+    if "slot" not in fields:
+        return fields
+    slot, xp = fields["slot"], namespace(fields["slot"])
+    named = {"lane": xp.full_like(slot, -1), "usable": xp.zeros_like(slot)}
+    return named | {"stamp": fields["stamp"], "shift": fields.get("shift")}
+
+
+class Indices:
+    """A pickle makes its named tuples by calling this with their fields."""
+
+    def __new__(cls, slot: Any, stamp: Any, shift: Any = None) -> Any:
+        fields = handles({"slot": slot, "stamp": stamp, "shift": shift})
+        return Handles(**fields, before=0, length=2**30)  # They did not say.
+
+
+def state(fields: Stored, like: Any = None) -> Stored:
+    if "flags" not in fields:
+        return fields
+    if fields["flags"].ndim > 2:  # Of several buffers, as under `vmap`.
+        each = [state(_select(fields, i)) for i in range(len(fields["flags"]))]
+        return jax.tree.map(lambda *x: namespace(*x).stack(x), *each)
+    upgraded = _upgraded(fields)
+    return jax.tree.map(jnp.asarray, upgraded) if _is_on_device(fields) else upgraded
+
+
+def _is_on_device(fields: Stored) -> bool:
+    return all(isinstance(x, jax.Array) for x in jax.tree.leaves(fields))
+
+
+def _upgraded(fields: Stored) -> Stored:
+    bits, data, shared = (
+        np.asarray(fields["flags"]),
+        fields["data"],
+        fields.get("place") is not None,
+    )
+    lanes, rows = len(bits), bits.shape[1] - 1
+    head, written = (np.broadcast_to(fields[name], lanes).copy() for name in ("head", "written"))
+    # These index the rings as [rows, lanes], oldest first.
+    time, lane = np.indices((rows, lanes))
+    row = (head + time) % rows
+    flags = {name: bits[lane, row] >> i & 1 > 0 for i, name in enumerate(_BITS)}
+    cut, close = flags.pop("cut"), flags.pop("resumes")
+    if shared:
+        flags["valid"] &= time >= rows - np.asarray(fields["held"])
+    elif "next_observation" in data:
+        close = _starts_from_successor(data, flags, lane, row)
+    valid = flags["valid"]
+    marks, _ = adding.marked(np.zeros(lanes, np.uint32), flags, close, runs.preceding(cut, False))
+    marks = marks[1:] | packed({"cut": cut})
+
+    # Valid rows move up to the head, over the invalid ones. `source` is where each comes from.
+    order, held = np.argsort(valid, 0, stable=True), valid.sum(0, np.int32)
+    source, kept = np.full(bits.shape, rows), time >= rows - held
+    source[lane, row] = np.where(kept, row[order, lane], rows)
+    new_marks = np.zeros(bits.shape, np.uint32)
+    new_marks[lane, row] = np.where(kept, marks[order, lane], 0)
+    tree, every = fields.get("priorities"), np.arange(lanes)
+    if (kept != valid).any():
+        data = _select(data, (every[:, None], source))
+        tree = tree and _moved(tree, (every[:, None] * (rows + 1) + source).ravel())
+
+    # A lane without steps may still be in mid-episode.
+    under_way = packed(dict.fromkeys(("valid", "cut"), ~np.asarray(fields["fresh"])))
+    mark = np.where(held > 0, new_marks[every, row[-1]], under_way)
+    place = np.asarray(fields["place_head"]) if shared else None
+    if place is not None:
+        successor = _select(data["observation"], (every, (place - 1) % rows))
+    else:
+        successor = _select(data.get("next_observation"), (every, row[-1]))
+    heads = Heads(head, held, written, mark, mask(held > 0, successor), place)
+    arrays = {"data": data, "marks": new_marks, "places": fields.get("place")}
+    return arrays | {"heads": heads, "priorities": tree}
+
+
+def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> np.ndarray:
+    """Which rows go on from where a lost life ended. The plain layout did not note that."""
+    close = runs.preceding(flags["terminated"], False) & flags["valid"] & ~flags["is_first"]
+    seen = _select(data["observation"], (lane[close], row[close]))
+    successor = _select(data["next_observation"], (lane[close], np.roll(row, 1, 0)[close]))
+    close[close.copy()] = adding.all_close(seen, successor, close[close])
+    return close
+
+
+def _moved(tree: Any, source: np.ndarray) -> Any:
+    """The sum tree, an object or a checkpoint's dict, with each weight taken from `source`."""
+    old = tree.levels if isinstance(tree, Priorities) else tree["levels"]
+    old = [old[str(i)] for i in range(len(old))] if isinstance(old, dict) else old
+    levels, weights = [], np.asarray(old[0])[source]
+    for level in old:
+        levels.append(np.pad(weights, (0, len(level) - len(weights))))
+        weights = levels[-1].reshape(-1, len(old[-1])).sum(1)
+    if isinstance(tree, Priorities):
+        return dataclasses.replace(tree, levels=tuple(levels))
+    return tree | {"levels": levels}
+
+
+def _select(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
