@@ -25,9 +25,13 @@ def episode() -> ja.Steps:
     return ja.Steps(frames[:-1], action, reward, ends, next_observation=frames[1:])
 
 
+def buffer_of(capacity: int) -> ja.ReplayBuffer:
+    return ja.ReplayBuffer(capacity, 1, priority_exponent=0.6, share_observations=True)
+
+
 def filled(capacity: int, on_host: bool) -> Iterator[Any]:
     """Adds a little more than fits, and gives a way to sample and the state after each episode."""
-    buffer = ja.ReplayBuffer(capacity, 1, priority_exponent=0.6, share_observations=True)
+    buffer = buffer_of(capacity)
     steps, options = episode(), {"batch_size": BATCH, "discount": 0.99, "stack": STACK}
     held = ja.HostReplay(buffer, steps) if on_host else buffer.init(steps)
     add = jax.jit(buffer.add, donate_argnums=0)
@@ -96,10 +100,11 @@ def check_stacks(now: Any, later: Any) -> None:
 
 def gigabytes(on_host: bool) -> tuple[float, float]:
     """The state of a million transitions, and the peak of the process that fills and samples it."""
-    for sample, held in filled(10**6, on_host):  # noqa: B007
+    for sample, _ in filled(10**6, on_host):
         batch = jax.tree.map(np.asarray, sample())
         check_stacks(batch.observation[batch.valid], batch.next_observation[batch.valid])
-    size = sum(x.nbytes for x in jax.tree.leaves(held.state if on_host else held))
+    state = jax.eval_shape(buffer_of(10**6).init, episode())
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     # Not `ru_maxrss`, which a child inherits from its parent.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     return size / 1e9, peak / 1e9

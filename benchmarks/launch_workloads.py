@@ -236,6 +236,16 @@ def goals(buffer: Any, state: Any, row: Any, key: Any, indices: Any) -> Any:
     return state, sizes, buffer.sample_future(state, key, indices, horizon=50)
 
 
+def stacked_goals(buffer: Any, state: Any, row: Any, key: Any, indices: Any) -> Any:
+    options = {"horizon": 1000, "discount": 0.99, "clip": True, "stack": 4}
+    return state, buffer.sample_future(state, key, indices, **options)
+
+
+def add_some_and_chunks(buffer: Any, state: Any, row: Any, key: Any, _: Any) -> Any:
+    state = buffer.add(state, row[:, :256], lanes=np.arange(256))
+    return state, buffer.windows(state, row.action[0, :256], length=16, pad="edge").steps
+
+
 def flashbax_add_and_sample(rows: int) -> Call:
     buffer = flashbax.make_trajectory_buffer(LANES, 256, 16, 1, 16, max_length_time_axis=4 * rows)
     fields = attrgetter("observation", "action", "reward", "terminated", "truncated")(blank(1))
@@ -328,6 +338,8 @@ WORKLOADS = [
     W("replay: the same, shared and by priority", replay(add_and_transitions, **SHARED), 44),
     W("replay: set_priorities, set_extras", replay(write_back, **SHARED), 24),
     W("replay: sample_future, size", replay(goals, **SHARED), 14),
+    W("replay: sample_future, far and stacked", replay(stacked_goals, **SHARED), 18),
+    W("replay: add to some lanes, windows", replay(add_some_and_chunks), 34),
     W("replay: load, to_steps", on_steps(loaded), 18),
     W("collect", partial(collect, "eager"), "a plain collection scan", sequential=True),
     W("a plain collection scan", plain_scan, None),

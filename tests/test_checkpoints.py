@@ -80,6 +80,7 @@ def test_a_state_also_goes_through_flax(name):
     "states",
     [
         lambda: (replay_state(0), replay_state(0, exponent=None)),
+        lambda: (replay_state(0), replay_state(0, exponent=0.6)),
         lambda: [
             ja.ReplayBuffer(8, 2).init(rollout().replace(extras=x))
             for x in (None, np.zeros((6, 2)))
@@ -95,3 +96,15 @@ def test_a_state_with_other_fields_is_refused(states, tmp_path):
             checkpointer.wait_until_finished()
             with pytest.raises(ValueError):
                 checkpointer.restore(tmp_path / str(i), states[1 - i])
+            with pytest.raises(ValueError):
+                ja.restore(tmp_path / str(i), jax.eval_shape(lambda x: x, states[1 - i]))
+
+
+def test_another_priority_exponent_is_named(tmp_path):
+    saved, other = replay_state(0), replay_state(0, exponent=1e-5)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+    with pytest.raises(ValueError, match=r"priority_exponent: expected 1e-05.*found 0\.5"):
+        ja.restore(tmp_path / "state", other)
+    with pytest.raises(ValueError, match=r"priority_exponent: expected 0\.5.*found 1e-05"):
+        serialization.from_bytes(saved, serialization.to_bytes(other))

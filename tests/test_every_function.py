@@ -72,10 +72,12 @@ def shared_replay(steps):
     state = buffer.load(steps.replace(next_observation=steps.observation, extras=steps.reward))
     state = like(steps, state)
     batch = like(steps, buffer.sample_transitions(state, KEY, 3, discount=0.9, n=2, stack=2))
-    goals = buffer.sample_future(state, KEY, batch.indices, horizon=2)
+    goals = buffer.sample_future(state, KEY, batch.indices, horizon=2, clip=True, stack=2)
+    state = like(steps, buffer.add(state, like(steps, buffer.to_steps(state)), lanes=[1, 0]))
     return (
         batch,
         goals,
+        buffer.windows(state, np.arange(3), length=2, before=1, pad="edge"),
         buffer.to_steps(buffer.set_extras(state, batch.indices, batch.reward[None])),
     )
 

@@ -21,6 +21,10 @@ FOLDERS = sorted(Path(__file__).with_name("stored").glob("v*"))
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
+# Format 3 changed their layout, so a key draws other rows. test_stored_replay.py opens older ones.
+REPLAY = re.compile("replay|shared|transitions|whole_windows")
+
+
 def names_in(folder):
     return sorted(path.stem for path in folder.glob("pickles/*.pickle"))
 
@@ -46,6 +50,12 @@ def fresh(name):
 def restored(folder, checkpoint):
     names = [name for name in names_in(folder) if CASES[name].checkpoint == checkpoint]
     return ja.restore(folder / checkpoint, {name: fresh(name) for name in names})
+
+
+def opened(folder, name, form):
+    if form == "orbax":
+        return restored(folder, CASES[name].checkpoint)[name]
+    return pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
 
 
 def leaves_as_stored(value):
@@ -75,6 +85,7 @@ def old_name(match):
         )
         for folder in FOLDERS
         for name in names_in(folder)
+        if not (REPLAY.search(name) and folder.name in ("v1", "v2"))
         for form in (["pickle", "orbax"] if CASES[name].checkpoint else ["pickle"])
     ],
 )
@@ -82,10 +93,7 @@ def test_it_opens_whole_and_the_run_goes_on(folder, name, form):
     case = CASES[name]
     if case.needs:
         pytest.importorskip(case.needs)
-    if form == "orbax":
-        value = restored(folder, case.checkpoint)[name]
-    else:
-        value = pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
+    value = opened(folder, name, form)
     assert type(value) is type(fresh(name))
     assert jax.tree.structure(value) == jax.tree.structure(fresh(name))
     check(leaves_as_stored(value), folder, f"{name} leaves", tolerance=0)

@@ -109,7 +109,8 @@ def append(
         seen = earlier = None
     else:
         earlier = jax.tree.map(_after, heads.successor, successor)
-        successor = where(valid[-1], jax.tree.map(lambda x: x[-1], successor), heads.successor)
+        zeros = jax.tree.map(xp.zeros_like, heads.successor)
+        successor = where(valid[-1], jax.tree.map(lambda x: x[-1], successor), zeros)
     marks, joined = marked(heads.mark, flags, all_close(seen, earlier, valid), apart)
 
     # Of an add that is longer than the ring, only the newest steps are `kept`.

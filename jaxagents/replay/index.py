@@ -21,13 +21,13 @@ from jaxagents._core.arrays import namespace
 from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.types import PyTree
-from jaxagents.history.fields import FLAGS, Fields
+from jaxagents.history.fields import Fields
 from jaxagents.replay.priorities import Priorities
 
 # A step's mark is a uint32. Its low bits are these flags, and the rest count its lane's runs.
 # cut: an invalid row came next, or a step that did not go on from this one.
 # follows: an actor's stack of frames went on from the step before into this one.
-BITS = (*FLAGS, "cut", "follows")
+BITS = ("terminated", "truncated", "is_first", "cut", "follows", "valid")
 # Run numbers wrap, so they only tell apart the runs of steps that are closer than this.
 MOST_RUNS = 2 ** (32 - len(BITS))
 # An age so great that no window from it reaches a row that is held.
@@ -41,7 +41,7 @@ class Heads(NamedTuple):
     held: Any  # How many steps it holds.
     written: Any  # Steps ever written, modulo 2**32.
     mark: Any  # The newest step's.
-    successor: PyTree  # The newest step's `next_observation`, if steps have one.
+    successor: PyTree  # The `next_observation` of the last row added; zeros if that was invalid.
     place: Any  # With shared observations, the place after that successor.
 
 
@@ -150,8 +150,8 @@ def around(state: ReplayState, starts: Rows, before: int, length: int) -> tuple[
 
 
 def same_run(marks: Any, other: Any) -> Any:
-    """Whether the two are the marks of valid steps in one run."""
-    return flag(marks & other, "valid") & ((marks ^ other) >> len(BITS) == 0)
+    """Whether the two marks agree from `valid` up: they are of one run, or both of padding."""
+    return (marks ^ other) < (1 << BITS.index("valid"))
 
 
 def flag(marks: Any, name: str) -> Any:

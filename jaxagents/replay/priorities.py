@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import namespace
+from jaxagents._core.draws import uniform_below
 from jaxagents._core.pytrees import pytree
 
 _FANOUT = 16
@@ -75,7 +76,7 @@ class Priorities:
         """Slots and their probabilities, which are zero if every weight is."""
         slots = jnp.zeros(count, jnp.int32)
         # A fresh number for each level, as one float32 cannot tell a million slots apart evenly.
-        draws = jax.random.uniform(key, (len(self.levels), count, 1), jnp.float32)
+        draws = fractions(key, len(self.levels) * count).reshape(len(self.levels), count, 1)
         for level, draw in zip(self.levels[::-1], draws, strict=True):
             weights = _children(level, slots)
             sums = jnp.cumsum(weights, 1)
@@ -97,6 +98,11 @@ class Priorities:
     def _unflatten(cls, exponent: float, children: Any) -> Priorities:
         levels, largest = children
         return cls(levels, largest, exponent)
+
+
+def fractions(key: jax.Array, count: int) -> jax.Array:
+    """Uniform floats in [0, 1). On a CPU, `jax.random.uniform` would be a loop of many kernels."""
+    return uniform_below(key, jnp.uint32(2**24), count).astype(jnp.float32) / 2**24
 
 
 def as_float32(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxagents.history.steps import Steps
 from jaxagents.history.windows import Pad, n_step_sum
 from jaxagents.replay import index
 from jaxagents.replay.index import GONE, Handles, ReplayState, Rows, flag, get, same_run, take
+from jaxagents.replay.priorities import fractions
 
 
 class ReplaySample(NamedTuple):
@@ -71,9 +73,9 @@ def sample(
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
 def windows(state: ReplayState, rows: Any, length: int, before: int, pad: Pad) -> ReplaySample:
-    exists = (rows >= 0) & (rows <= jnp.iinfo(jnp.int32).max) if rows.itemsize > 4 else True
-    ranks = jnp.where(exists, rows.astype(jnp.uint32), GONE)
-    return _in_runs(state, *_ranked(state.heads.held, ranks), length, before, pad)
+    ranks = rows.astype(jnp.uint32)
+    ranks = jnp.where(ranks.astype(rows.dtype) == rows, ranks, GONE)  # 64 bits must not wrap.
+    return _in_runs(state, *_ranked(state.heads.held, lambda _: ranks), length, before, pad)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -88,7 +90,7 @@ def sample_across(
     # A start may have `choices` ages, from `youngest` up.
     youngest, choices = length - 1, jnp.maximum(state.heads.held - (total - 1), 0)
     if state.priorities is None:
-        (lane, age), chances = _ranked(choices, uniform_below(key, choices.sum(), count))
+        (lane, age), chances = _ranked(choices, partial(uniform_below, key, count=count))
         age = start = age + youngest
     else:
         # The newest rows have the top priority. Their windows move back rather than go unused.
@@ -159,7 +161,7 @@ def goals(
     if discount is not None:
         discount = jax.lax.stop_gradient(jnp.asarray(discount, jnp.float32))
         skipped = jnp.where(discount < 1, _geometric(key, discount, limit), skipped)
-    skipped = jnp.minimum(skipped, reach - 1)
+    skipped = _once(jnp.minimum(skipped, jnp.maximum(reach, 1) - 1))
     last = Rows(starts.lane, jnp.where(reach > 0, starts.age - skipped, GONE))
     goal, found = _successors(state, last, stack, pad)
     distance = jnp.where(found, skipped + 1, 0).astype(jnp.int32)
@@ -169,35 +171,52 @@ def goals(
 def _draw(state: ReplayState, key: jax.Array, count: int) -> tuple[Rows, jax.Array]:
     """Steps and their probabilities. If none can be drawn, steps that are gone and zeros."""
     if state.priorities is None:
-        return _ranked(state.heads.held, uniform_below(key, state.size(), count))
+        return _ranked(state.heads.held, partial(uniform_below, key, count=count))
     slots, chances = state.priorities.draw(key, count)
     lane, row = jnp.divmod(slots.astype(jnp.uint32), jnp.uint32(state.rows + 1))
     age = (get(state.heads.row, lane).astype(jnp.uint32) + (state.rows - 1) - row) % state.rows
     return Rows(lane, jnp.where(chances > 0, age, GONE)), chances
 
 
-def _ranked(sizes: jax.Array, ranks: jax.Array) -> tuple[Rows, jax.Array]:
-    """Counts through the newest `sizes` steps of each lane, oldest first. Chances are uniform."""
+def _ranked(sizes: jax.Array, choose: Callable[[jax.Array], jax.Array]) -> tuple[Rows, jax.Array]:
+    """Numbers the newest `sizes` steps of each lane, oldest first, and finds the chosen ones.
+
+    `choose` is given how many there are. Each comes with a uniform draw's probability.
+    """
     ends = jnp.cumsum(sizes, dtype=jnp.uint32)
-    method = "compare_all" if len(ends) <= 64 else "scan_unrolled"
-    lane = jnp.searchsorted(ends[:-1], ranks, "right", method=method).astype(jnp.uint32)
+    ranks = _once(jnp.minimum(choose(ends[-1]), GONE))
+
+    def is_reached(lane: jax.Array) -> jax.Array:
+        return get(ends, jnp.minimum(lane, len(ends)) - 1) <= ranks
+
+    lane = _once(_last_passing(is_reached, len(ends), ranks))
     exists, chance = ranks < ends[-1], 1 / jnp.maximum(ends[-1], 1).astype(jnp.float32)
     age = jnp.where(exists, get(ends, lane) - 1 - ranks, GONE)
-    return Rows(lane, age), jnp.where(exists, chance, 0)
+    return Rows(lane, _once(age)), jnp.where(exists, chance, 0)
+
+
+def _last_passing(test: Callable[[jax.Array], jax.Array], limit: int, like: jax.Array) -> jax.Array:
+    """A binary search for the largest `k < limit` that passes a test, as all smaller ones do."""
+    found = jnp.zeros_like(like)
+    for digit in reversed(range((limit - 1).bit_length())):
+        found = jnp.where(test(found + 2**digit), found + 2**digit, found)
+    return jnp.minimum(found, limit - 1)
 
 
 def _in_runs(
     state: ReplayState, starts: Rows, chances: jax.Array, length: int, before: int, pad: Pad
 ) -> ReplaySample:
     slots, marks = index.around(state, starts, before, length)
-    valid = same_run(marks, marks[before][None])
-    usable, marks = valid[before:].sum(0, jnp.int32), jnp.where(valid, marks, 0)
+    wanted = same_run(marks, marks[before][None])
+    marks = jnp.where(wanted, marks, 0)
+    valid = flag(marks, "valid")
+    usable = valid[before:].sum(0, jnp.int32)
     if pad == "edge":
         time = jnp.arange(before + length, dtype=jnp.int32)[:, None]
         first = before - valid[:before].sum(0, jnp.int32)
         nearest = jnp.maximum(jnp.minimum(time, before + usable[None] - 1), first[None])
-        slots, valid = jnp.take_along_axis(slots, nearest, 0), usable[None] > 0
-    steps = _steps(state, _only(state, valid, slots), marks)
+        slots, wanted = jnp.take_along_axis(slots, nearest, 0), usable[None] > 0
+    steps = _steps(state, _only(state, wanted, slots), marks)
     return ReplaySample(steps, index.handles_of(state, starts, usable, before, length), chances)
 
 
@@ -215,24 +234,21 @@ def _steps(state: ReplayState, slots: jax.Array, marks: jax.Array) -> Steps:
 
 
 def _reach(state: ReplayState, starts: Rows, most: int) -> jax.Array:
-    """How many steps each run has from its start on, up to `most`, by a binary search."""
+    """How many steps each run has from its start on, up to `most`."""
 
     def mark_after(steps: jax.Array) -> jax.Array:
         return take(state.marks, index.slots_of(state, Rows(starts.lane, starts.age - steps)))
 
-    skipped = jnp.zeros_like(starts.age)
-    own = mark_after(skipped)
-    for digit in reversed(range((most - 1).bit_length())):
-        further = skipped + 2**digit
-        skipped = jnp.where(same_run(mark_after(further), own), further, skipped)
-    return jnp.where(flag(own, "valid"), jnp.minimum(skipped + 1, most), 0)
+    own = mark_after(jnp.zeros_like(starts.age))
+    last = _last_passing(lambda steps: same_run(mark_after(steps), own), most, starts.age)
+    return jnp.where(flag(own, "valid"), last + 1, 0)
 
 
 def _geometric(key: jax.Array, discount: jax.Array, limit: jax.Array) -> jax.Array:
     """`k < limit` with a chance in proportion to `discount ** k`, by inverting their sum."""
     rate = jnp.log(jnp.clip(discount, 1e-30, 1 - 2**-24))
     most = jnp.maximum(limit, 1).astype(jnp.float32)
-    share = jax.random.uniform(key, limit.shape, jnp.float32) * jnp.expm1(rate * most)
+    share = fractions(key, len(limit)) * jnp.expm1(rate * most)
     return jnp.minimum((jnp.log1p(share) / rate).astype(jnp.uint32), jnp.maximum(limit, 1) - 1)
 
 
@@ -277,9 +293,15 @@ def _place_of(state: ReplayState, slots: jax.Array, later: int) -> jax.Array:
 
 def _only(state: ReplayState, wanted: jax.Array, slots: jax.Array) -> jax.Array:
     """The `wanted` slots, and the spare one in place of the others."""
-    # XLA would work out each slot again for every number in its row. It never repeats a division,
-    # so this remainder, which changes no slot, has them worked out once.
-    return jax.lax.rem(jnp.where(wanted, slots, state.rows), jnp.uint32(state.marks.size))
+    return _once(jnp.where(wanted, slots, state.rows))
+
+
+def _once(x: jax.Array) -> jax.Array:
+    """`x`, for uint32s below the largest, worked out once however many kernels use it.
+
+    XLA repeats cheap arithmetic in each kernel, and for each number of a row, but no division.
+    """
+    return jax.lax.rem(x, jnp.uint32(2**32 - 1))
 
 
 def _require_successors(state: ReplayState, verb: str) -> None:

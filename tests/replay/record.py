@@ -16,8 +16,9 @@ def rollout(seed, length, first=False):
     """NumPy steps whose action numbers them from 1. Padding holds NaN, and may carry flags.
 
     Lane 0 has long episodes, and the last lane many of one step and many holes. Some successors
-    are not the next observation. With `first`, `is_first` is given, and sometimes departs from the
-    end flags: an episode is abandoned, or goes on after a lost life or with frames missing.
+    are not the next observation, and some are but for rounding. With `first`, `is_first` is given,
+    and sometimes departs from the end flags: an episode is abandoned, or goes on after a lost life
+    or with frames missing.
     """
     rng, shape = np.random.default_rng(seed), (length, LANES)
     terminated, truncated = rng.random((2, *shape)) < [0.04, 0.12, 0.35]
@@ -31,6 +32,8 @@ def rollout(seed, length, first=False):
         under_way = np.where(valid[t], ~(terminated[t] | truncated[t]), under_way)
         follows = rng.random(LANES) < np.where(is_first[t], 0.3, 0.85)
         observation[t, follows] = successor[t - 1, follows]
+        rounded = follows & (rng.random(LANES) < 0.1)
+        observation[t, rounded] = np.nextafter(observation[t, rounded], np.float32(9))
     reward = rng.normal(size=(*shape, 2)).astype(np.float32)
     observation[~valid] = successor[~valid] = reward[~valid] = np.nan
     number = np.arange(1, valid.size + 1, dtype=np.int32).reshape(shape)
@@ -55,6 +58,23 @@ def counting(count, **flags):
     return ja.Steps(x, None, x, next_observation=x + 1, **flags)
 
 
+def frames(start, count, width=4):
+    """Every number of a step follows from its time, so that a torn one shows."""
+    t = np.arange(start, start + count, dtype=np.int32)
+    frame = np.repeat(t[:, None], width, 1)
+    return ja.Steps(frame, t, t.astype(np.float32), t % 7 == 6, next_observation=frame + 1)
+
+
+def assert_whole(replay):
+    """Checks that a replay holds consecutive `frames`, and gives the newest one's time."""
+    s = replay.to_steps()
+    s = jax.tree.map(lambda x: x[s.valid], s)
+    assert len(s.action) == replay.size() and (np.diff(s.action) == 1).all()
+    assert (s.action == s.observation.T).all() and (s.action + 1 == s.next_observation.T).all()
+    assert (s.reward == s.action).all() and (s.terminated == (s.action % 7 == 6)).all()
+    return s.action[-1]
+
+
 def part(steps, start, stop):
     """Unlike `steps[start:stop]`, this leaves an `is_first` that was not given to the buffer."""
     return jax.tree.map(itemgetter(slice(start, stop)), steps)
@@ -64,7 +84,6 @@ def part(steps, start, stop):
 class Step:
     number: int
     lane: int
-    time: int
     observation: np.ndarray
     successor: np.ndarray
     reward: np.ndarray
@@ -74,63 +93,62 @@ class Step:
     latent: int
     priority: float
     place: int = 0  # Of its observation, counting all that its lane has ever used.
-    previous: "Step | None" = None  # The row just before, if that was valid.
+    previous: "Step | None" = None  # The row just before, unless that was invalid or is cut.
     next: "Step | None" = None  # The next step of its run.
-    before_hole: bool = False
+    cut: bool = False
 
-    def follows_exactly(self):
-        return self.previous.successor.tobytes() == self.observation.tobytes()
+    def starts_from(self, other, tolerance=1e-6):
+        return np.allclose(self.observation, other.successor, rtol=tolerance, atol=0)
 
 
 class Record:
     def __init__(self, shared, rows=ROWS):
-        self.shared, self.rows, self.time, self.largest = shared, rows, 0, 1.0
+        self.shared, self.rows, self.largest = shared, rows, 1.0
         self.lanes, self.by_number = [[] for _ in range(LANES)], {}
 
-    def add(self, steps, is_first, priorities=None):
+    def add(self, steps, is_first, priorities=None, lanes=range(LANES)):
         default = self.largest
         for t in range(steps.shape[0]):
-            for lane, earlier in enumerate(self.lanes):
-                previous = earlier[-1] if earlier and earlier[-1].time == self.time - 1 else None
-                if not steps.valid[t, lane]:
+            for column, lane in enumerate(lanes):
+                earlier = self.lanes[lane]
+                previous = earlier[-1] if earlier and not earlier[-1].cut else None
+                if not steps.valid[t, column]:
                     if previous:
-                        previous.before_hole = True
+                        previous.cut = True
                     continue
-                given = np.nan if priorities is None else priorities[t, lane]
+                given = np.nan if priorities is None else priorities[t, column]
                 fields = (steps.observation["x"], steps.next_observation["x"], steps.reward)
                 fields += (steps.terminated, steps.truncated, is_first, steps.extras["latent"])
                 step = Step(
-                    int(steps.action[t, lane]),
+                    int(steps.action[t, column]),
                     lane,
-                    self.time,
-                    *(x[t, lane] for x in fields),
+                    *(x[t, column] for x in fields),
                     priority=given if 0 <= given < np.inf else default,
                     place=earlier[-1].place + 2 if earlier else 0,
-                    previous=previous,
                 )
+                if previous and t == 0 and not (step.is_first or step.starts_from(previous)):
+                    previous.cut, previous = True, None
+                step.previous = previous
                 if previous and not (previous.terminated or previous.truncated or step.is_first):
                     previous.next = step
-                    step.place -= step.follows_exactly()
+                    step.place -= step.starts_from(previous, tolerance=0)
                 earlier.append(step)
                 self.by_number[step.number] = step
-            self.time += 1
         self.largest = max([default, *(step.priority for step in self.held())])
 
     def holds(self, step):
+        lane = self.lanes[step.lane]
         if self.shared:
-            return self.lanes[step.lane][-1].place + 2 - step.place <= self.rows
-        return self.time - step.time <= self.rows
+            return lane[-1].place + 2 - step.place <= self.rows
+        return step in lane[-self.rows :]
 
     def held(self):
-        return [step for lane in self.lanes for step in lane if self.holds(step)]
+        return [step for lane in self.lanes for step in lane[-self.rows :] if self.holds(step)]
 
     def lane(self, lane):
         """Its `rows` rows, oldest first, with None for padding."""
-        steps = [step for step in self.lanes[lane] if self.holds(step)]
-        if self.shared:
-            return [None] * (self.rows - len(steps)) + steps
-        by_time = {step.time: step for step in steps}
-        return [by_time.get(t) for t in range(self.time - self.rows, self.time)]
+        steps = [step for step in self.held() if step.lane == lane]
+        return [None] * (self.rows - len(steps)) + steps
 
     def run_from(self, step, most):
         run = [step]
@@ -153,7 +171,7 @@ class Record:
             earlier = step.previous
             if not (earlier and self.holds(earlier)):
                 return None
-            if not (earlier.next or (self.shared and step.follows_exactly())):
+            if not (earlier.next or (earlier.terminated and step.starts_from(earlier))):
                 return None
             step = earlier
             frames.insert(0, step.observation)
@@ -164,20 +182,35 @@ class Record:
         return {number: w / sum(weights.values()) for number, w in weights.items() if w}
 
 
-def assert_rows(steps, columns, marks_holes=False):
+def assert_rows(steps, columns, marks_cuts=False, pad="zeros"):
     """`columns` lists each lane's or window's steps, with None for padding."""
 
-    def due(s):
-        if s is None:
+    def data(s):
+        return [s.number, s.latent, 2 * s.number, *s.observation, *s.successor, *s.reward]
+
+    def due(column, t):
+        if s := column[t]:
+            truncated = s.truncated or (marks_cuts and s.cut and not s.terminated)
+            return [*data(s), s.terminated, truncated, True, s.is_first]
+        if pad == "zeros" or not any(column):
             return [0] * 13
-        truncated = s.truncated or (marks_holes and s.before_hole and not s.terminated)
-        flags = [s.terminated, truncated, True, s.is_first]
-        return [s.number, s.latent, 2 * s.number, *flags, *s.observation, *s.successor, *s.reward]
+        nearest = min((k for k, s in enumerate(column) if s), key=lambda k: abs(k - t))
+        return [*data(column[nearest]), 0, 0, 0, 0]
 
     s = jax.device_get(steps)
-    found = [s.action, s.extras["latent"], s.extras["fixed"], *(getattr(s, n) for n in FLAGS)]
-    found = np.dstack([*found, s.observation["x"], s.next_observation["x"], s.reward])
-    np.testing.assert_array_equal(found.swapaxes(0, 1), [list(map(due, c)) for c in columns])
+    found = [s.action, s.extras["latent"], s.extras["fixed"], s.observation["x"]]
+    found = np.dstack([*found, s.next_observation["x"], s.reward, *(getattr(s, n) for n in FLAGS)])
+    expected = [[due(column, t) for t in range(len(column))] for column in columns]
+    np.testing.assert_array_equal(found.swapaxes(0, 1), expected)
+
+
+def nearly_wrapped(state):
+    """The state, with counts of steps and of runs that soon wrap around."""
+    heads = state.heads._replace(
+        written=np.full_like(state.heads.written, 2**32 - 30),
+        mark=np.full_like(state.heads.mark, 2**32 - 5 * 64),
+    )
+    return dataclasses.replace(state, heads=heads)
 
 
 def assert_fits(counts, chances):

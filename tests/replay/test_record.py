@@ -1,6 +1,5 @@
 """Random sequences of calls, against a plain record of the episodes."""
 
-import dataclasses
 from collections import Counter
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.replay.record import LANES, ROWS, OnDevice, Record, assert_rows, part, rollout
+from tests.replay.record import LANES, ROWS, OnDevice, Record, assert_rows, nearly_wrapped, rollout
 
 BATCH, BEFORE, LENGTH, N, STACK, HORIZON = 40, 1, 3, 3, 3, 4
 
@@ -31,18 +30,32 @@ def check_transitions(batch, record, exponent, pad, seen):
         assert b.extras["latent"][i] == step.latent
         assert np.isclose(b.probabilities[i], chances[step.number])
         seen["stack over a lost life"] += bool(not step.is_first and not step.previous.next)
-        seen["successor apart"] += bool(step.next and not step.next.follows_exactly())
+        seen["successor apart"] += bool(step.next and not step.next.starts_from(step, 0))
 
 
-def check_goals(found, starts, record, seen):
+def check_goals(found, starts, record, seen, stack=None, pad="zeros"):
     goals, distances = jax.device_get(found)
     for step, goal, distance in zip(starts, goals["x"], distances, strict=True):
         if step is None or not record.holds(step):
             assert distance == 0 and not goal.any()
             seen["start gone"] += 1
+            continue
+        run = record.run_from(step, HORIZON)
+        frames = [record.stack(s, stack - 1, pad) if stack else [] for s in run]
+        if distance == 0:
+            assert None in frames and not goal.any()
         else:
-            assert 1 <= distance <= len(run := record.run_from(step, HORIZON))
-            assert np.array_equal(goal, run[distance - 1].successor)
+            assert 1 <= distance <= len(run)
+            due = [*frames[distance - 1], run[distance - 1].successor]
+            assert np.array_equal(goal, due if stack else due[0])
+            seen["goal at the run's end"] += distance == len(run) < HORIZON
+
+
+def next_rows(everything, cursors, lanes, count):
+    """The next `count` rows of these lanes, each of which has got to its own place."""
+    times = cursors[lanes] + np.arange(count)[:, None]
+    cursors[lanes] += count
+    return jax.tree.map(lambda x: x[times, lanes], everything)
 
 
 def whole_windows(sample, record):
@@ -74,29 +87,33 @@ def test_every_verb_agrees_with_the_record(kind, shared, exponent, first, pad):
     rng, (everything, is_first) = np.random.default_rng(0), rollout(0, 600, first)
     options = {"priority_exponent": exponent, "share_observations": shared}
     replay = kind(ja.ReplayBuffer(ROWS * LANES + 1, LANES, **options), everything)
-    # The counters of written rows wrap on the way.
-    written = np.full(replay.state.written.shape, 2**32 - 30, np.uint32)
-    replay.state = dataclasses.replace(replay.state, written=written)
-    record, end, samples, seen = Record(shared), 0, [], Counter()
+    replay.state = nearly_wrapped(replay.state)
+    record, cursors, samples, seen = Record(shared), np.zeros(LANES, int), [], Counter()
     for turn in range(120):
-        start, end = end, end + (rng.choice([1, 1, 1, 2, 2, 2, 2, 14]) if turn > 4 else 1)
-        steps, key = part(everything, start, end), jax.random.key(turn)
+        count = rng.choice([1, 1, 1, 2, 2, 2, 2, 14]) if turn > 4 else 1
+        some = rng.permutation(LANES)[:2] if count == 2 else None
+        lanes, key = np.arange(LANES) if some is None else some, jax.random.key(turn)
+        steps, starts = next_rows((everything, is_first), cursors, lanes, count)
         given = rng.choice([0, 0.5, 3, -1, np.nan], steps.shape) if exponent else None
-        replay.add(steps, priorities=given)
-        record.add(steps, is_first[start:end], given)
+        replay.add(steps, priorities=given, lanes=some)
+        record.add(steps, starts, given, lanes)
 
         # Write back through a sample from some adds ago.
         if samples:
-            indices, windows, cross = samples[rng.integers(max(len(samples) - 5, 0), len(samples))]
+            indices, windows, cross = samples[rng.integers(max(len(samples) - 8, 0), len(samples))]
             starts = [window[BEFORE] for window in windows]
             latent = rng.integers(10**6, size=(BEFORE + LENGTH, BATCH), dtype=np.int32)
-            replay.set_extras(indices, {"latent": latent}, before=BEFORE, cross_episodes=cross)
+            if skipped := BEFORE * (turn % 3 == 0):
+                replay.set_extras(indices, {"latent": latent[skipped:]}, before=0)
+            else:
+                replay.set_extras(indices, {"latent": latent})
             for window, values in zip(windows, latent.T, strict=True):
-                if cross or (window[BEFORE] and record.holds(window[BEFORE])):
-                    for step, value in zip(window, values, strict=True):
-                        if step:
-                            step.latent = value
-            check_goals(replay.sample_future(key, indices, horizon=HORIZON), starts, record, seen)
+                for step, value in zip(window[skipped:], values[skipped:], strict=True):
+                    if step:
+                        step.latent = value
+            options = {"stack": STACK, "pad": pad} if turn % 2 else {}
+            found = replay.sample_future(key, indices, horizon=HORIZON, clip=turn % 2, **options)
+            check_goals(found, starts, record, seen, **options)
             if exponent and not cross:
                 new = rng.choice([0, 0.25, 2, 5, -1, np.nan, np.inf], BATCH)
                 replay.set_priorities(indices, new)
@@ -108,10 +125,10 @@ def test_every_verb_agrees_with_the_record(kind, shared, exponent, first, pad):
         held, chances = record.held(), record.chances(exponent)
         assert replay.size() == len(held)
         assert replay.can_sample(len(held) or 1) == bool(chances)
-        assert_rows(replay.to_steps(), map(record.lane, range(LANES)), marks_holes=shared)
+        assert_rows(replay.to_steps(), map(record.lane, range(LANES)), marks_cuts=True)
 
         sizes = {"num_windows": BATCH, "length": LENGTH, "before": BEFORE}
-        sample = replay.sample(key, **sizes)
+        sample = replay.sample(key, **sizes, pad=pad)
         numbers = np.asarray(sample.steps.action)[BEFORE]
         due = [chances[number] for number in numbers] if chances else 0
         np.testing.assert_allclose(sample.probabilities, due, rtol=1e-5)
@@ -119,7 +136,17 @@ def test_every_verb_agrees_with_the_record(kind, shared, exponent, first, pad):
             record.window(record.by_number[x], BEFORE, LENGTH) if x else [None] * (BEFORE + LENGTH)
             for x in numbers
         ]
-        assert_rows(sample.steps, windows)
+        assert_rows(sample.steps, windows, pad=pad)
+        samples.append((sample.indices, windows, False))
+
+        rows = rng.integers(-2, len(held) + 2, BATCH)
+        sample = replay.windows(rows, length=LENGTH, before=BEFORE, pad=pad)
+        nothing = [None] * (BEFORE + LENGTH)
+        windows = [
+            record.window(held[i], BEFORE, LENGTH) if 0 <= i < len(held) else nothing for i in rows
+        ]
+        assert_rows(sample.steps, windows, pad=pad)
+        assert sample.importance_weights().tolist() == [any(window) for window in windows]
         samples.append((sample.indices, windows, False))
 
         # One key draws the same steps, so each is known to be valid just if its frames are held.
@@ -131,12 +158,12 @@ def test_every_verb_agrees_with_the_record(kind, shared, exponent, first, pad):
 
         sample = replay.sample(key, **sizes, cross_episodes=True)
         windows = whole_windows(sample, record)
-        assert_rows(sample.steps, windows, marks_holes=shared)
+        assert_rows(sample.steps, windows, marks_cuts=True)
         for window, chance in zip(windows, sample.probabilities.tolist(), strict=True):
-            assert all(window) == (chance > 0) if shared else chance > 0 or not any(window)
+            assert all(window) == any(window) == (chance > 0)
         seen["whole windows"] += sum(map(all, windows))
         samples.append((sample.indices, windows, True))
 
-    assert end > 20 * ROWS
-    assert (seen.pop("stack over a lost life") > 0) == (shared and first)
-    assert len(seen) == 4 and min(seen.values()) > 50
+    assert cursors.min() > 20 * ROWS
+    assert (seen.pop("stack over a lost life") > 0) == first
+    assert len(seen) == 5 and min(seen.values()) > 50

@@ -1,4 +1,3 @@
-import dataclasses
 from operator import itemgetter
 
 import chex
@@ -9,6 +8,7 @@ import pytest
 
 import jaxagents as ja
 from tests.oracles import assert_windows, find_runs, random_steps
+from tests.replay.record import nearly_wrapped
 
 KEY = jax.random.key(0)
 
@@ -32,22 +32,21 @@ def pairs(buffer, state):
 @pytest.mark.parametrize("exponent", [None, 0.5])
 @pytest.mark.parametrize("first", [None, 0.1])
 @pytest.mark.optimized
-def test_the_buffer_equals_a_list_over_many_wraps(exponent, first):
+def test_without_successors_the_buffer_equals_a_list_over_many_wraps(exponent, first):
     rng, rows, lanes = np.random.default_rng(0), 7, 3
     everything = jax.device_get(random_steps(0, (400, lanes), hole=0.2, first=first))
     everything = jax.device_get(everything.replace(action=everything.action + 1))
     s = jax.device_get(everything.replace(is_first=everything.is_first))
     buffer = ja.ReplayBuffer(rows * lanes + 1, lanes, priority_exponent=exponent)
-    # The counter of written rows wraps on the way.
-    state = dataclasses.replace(buffer.init(everything), written=jnp.uint32(2**32 - 30))
-    add = jax.jit(buffer.add, donate_argnums=0)
+    state, add = nearly_wrapped(buffer.init(everything)), jax.jit(buffer.add, donate_argnums=0)
     end, priority, largest, samples = 0, {}, 1.0, []
     for turn in range(50):
         start, end = end, end + rng.choice([0, 1, 1, 3, 3, 17])
         state = add(state, jax.tree.map(itemgetter(slice(start, end)), everything))
         priority |= dict.fromkeys(s.action[start:end].ravel(), largest)
-        kept = jax.tree.map(itemgetter(slice(max(end - rows, 0), end)), s)
-        held = kept.action[kept.valid].tolist()
+        kept = jax.tree.map(itemgetter(slice(0, end)), s)
+        valid = kept.valid & (kept.valid[::-1].cumsum(0)[::-1] <= rows)  # Each lane's newest.
+        held = kept.action[valid].tolist()
         if exponent and samples:
             old = samples[rng.integers(max(len(samples) - 3, 0), len(samples))]
             new = rng.choice([0, 0.5, 2, turn, -1, np.nan, np.inf], 8)
@@ -69,7 +68,7 @@ def test_the_buffer_equals_a_list_over_many_wraps(exponent, first):
             assert not sample.steps.valid.any()
             continue
         table = np.stack([kept.action, kept.terminated, kept.truncated, kept.is_first], -1)
-        runs = find_runs(kept.terminated, kept.truncated, kept.valid, kept.is_first)
+        runs = find_runs(kept.terminated, kept.truncated, valid, kept.is_first)
         assert_windows(sample.steps, [[table[r].tolist() for r in run] for run in runs], before=1)
         chex.assert_tree_all_finite(sample.steps)
         drawn, chances = np.asarray(sample.steps.action[1]), weights / weights.sum()
@@ -143,15 +142,16 @@ def test_zero_priorities_are_never_drawn_after_a_million_updates():
 
 @pytest.mark.parametrize("exponent", [None, 0.6])
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (5, 4)])
+@pytest.mark.parametrize(("shape", "lanes"), [((1, 1), None), ((1, 4), None), ((5, 2), [3, 1])])
 @pytest.mark.slow
-def test_a_donated_add_and_a_sample_copy_nothing(exponent, shared, shape):
-    buffer = ja.ReplayBuffer(10**6, shape[1], priority_exponent=exponent, share_observations=shared)
+def test_a_donated_add_and_a_sample_copy_nothing(exponent, shared, shape, lanes):
+    options = {"priority_exponent": exponent, "share_observations": shared}
+    buffer = ja.ReplayBuffer(10**6, 4 if lanes else shape[1], **options)
     steps = random_steps(0, shape)
     steps = steps.replace(next_observation=steps.observation)
 
     def both(state, steps):
-        state = buffer.add(state, steps)
+        state = buffer.add(state, steps, lanes=lanes)
         sample = buffer.sample(state, KEY, num_windows=8, length=4)
         if exponent:
             state = buffer.set_priorities(state, sample.indices, sample.steps.reward[0])

@@ -14,7 +14,7 @@ KEY = jax.random.key(0)
 
 @pytest.mark.parametrize("exponent", [None, 0.5])
 def test_lanes_that_fill_unevenly_are_drawn_fairly(exponent):
-    steps, is_first = rollout(1, 14)
+    steps, is_first = rollout(2, 14)
     buffer = ja.ReplayBuffer(
         ROWS * LANES, LANES, priority_exponent=exponent, share_observations=True
     )

@@ -56,6 +56,69 @@ def test_goal_distances_are_spread_over_what_is_in_reach(discount):
             assert_fits(counts, weights / weights.sum())
 
 
+@pytest.mark.parametrize("discount", [None, 0.7])
+def test_clipped_goals_are_those_of_ogbench(discount):
+    """It draws an offset whatever the episode's length, and stops at the final observation."""
+    steps = counting(9, truncated=np.arange(9) == 6)
+    replay = ja.HostReplay(ja.ReplayBuffer(12, 1), steps)
+    replay.add(steps)
+    starts = replay.windows(np.arange(20_000) % 9, length=1)
+    found = replay.sample_future(KEY, starts.indices, horizon=12, discount=discount, clip=True)
+    start, (goal, distance) = jax.device_get((starts.steps.observation[0], found))
+    np.testing.assert_array_equal(goal, start + distance.astype(np.float32))
+    weights = (discount or 1) ** np.arange(12)
+    for x, reach in zip(range(1, 10), [7, 6, 5, 4, 3, 2, 1, 2, 1], strict=True):
+        counts = np.bincount(distance[start == x])[1:]
+        assert len(counts) == reach and counts.sum() == (start == x).sum()
+        if reach > 1:
+            assert_fits(
+                counts, np.bincount(np.minimum(range(12), reach - 1), weights / sum(weights))
+            )
+
+
+def test_a_long_horizon_finds_each_runs_very_end():
+    ends = np.random.default_rng(0).random(3000) < 0.003
+    steps, buffer = counting(3000, terminated=ends), ja.ReplayBuffer(2500, 1)
+    state = buffer.add(buffer.init(steps), steps)
+    starts = buffer.windows(state, np.arange(2500), length=1).indices
+    goal, _ = buffer.sample_future(state, KEY, starts, horizon=10**12, clip=True)
+    last = [t + next(iter(np.flatnonzero(ends[t:])), 2999 - t) for t in range(500, 3000)]
+    np.testing.assert_array_equal(goal, np.add(last, 2))
+
+
+def test_programs_do_not_grow_with_n_or_the_horizon_and_fit_the_largest_capacity():
+    buffer = ja.ReplayBuffer(2**30 - 1, 1, priority_exponent=1.0, share_observations=True)
+    state = jax.eval_shape(buffer.init, counting(1))
+
+    def cost(n, horizon):
+        def use(state):
+            state = buffer.add(state, counting(2))
+            batch = buffer.sample_transitions(state, KEY, 32, discount=0.9, n=n)
+            whole = buffer.sample(state, KEY, num_windows=2, length=2, cross_episodes=True)
+            return batch, whole, buffer.sample_future(state, KEY, batch.indices, horizon=horizon)
+
+        return jax.jit(use).lower(state).as_text().count("\n")
+
+    assert cost(1000, 10) == cost(3, 10) > cost(3, 1000) / 1.3
+    with pytest.raises(ValueError, match="horizon: expected at most"):
+        cost(3, 10**9)
+
+
+def test_an_epoch_of_windows_starts_at_every_step_once(x64):
+    steps, _ = rollout(4, 12)
+    buffer = ja.ReplayBuffer(ROWS * LANES, LANES)
+    state = buffer.add(buffer.init(steps), steps)
+    flat, size = jax.device_get(buffer.to_steps(state).flatten()), int(buffer.size(state))
+    rows = np.concatenate(list(ja.ArrayDataset(np.arange(size), 1, shuffle_key=KEY)))
+    found = buffer.windows(state, rows, length=2).steps.action[0]
+    np.testing.assert_array_equal(found, flat.action[flat.valid][rows])
+    outside = [-1, size, 2**32 if x64 else -(2**31)]
+    assert not buffer.windows(state, outside, length=2, before=1, pad="edge").steps.action.any()
+    for wrong in (0, [0.0], [[0]], [True]):
+        with pytest.raises(TypeError, match="rows: expected a vector of ints"):
+            buffer.windows(state, wrong, length=2)
+
+
 def test_a_million_atari_steps_are_stored_once_and_never_copied():
     buffer = ja.ReplayBuffer(10**6, 16, priority_exponent=0.6, share_observations=True)
     state = jax.eval_shape(buffer.init, atari_row())
@@ -117,6 +180,18 @@ def test_load_keeps_every_step_and_joins_no_runs(kind, shared, lanes, capacity):
         assert (held.truncated | held.terminated)[-1].all() and np.ptp(held.valid.sum(0)) <= 1
 
 
+@pytest.mark.parametrize("kind", [OnDevice, ja.HostReplay])
+@pytest.mark.parametrize("ended", [False, True])
+def test_no_stack_joins_two_lanes_that_meet_in_one_state(kind, ended):
+    seen, no = np.float32([[1, 4], [2, 5], [3, 6]]), np.zeros((3, 2), bool)
+    steps = ja.Steps(seen, None, seen, (seen == 3) & ended, next_observation=seen + 1, is_first=no)
+    replay = kind(ja.ReplayBuffer(16, 1), steps)
+    for given in [steps] if ended else [steps, steps.flatten()]:
+        replay.load(given)
+        batch = jax.device_get(replay.sample_transitions(KEY, 60, discount=0.9, stack=3))
+        assert np.unique(batch.observation[batch.valid], axis=0).tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 def test_a_resized_buffer_carries_its_runs_on_with_fresh_priorities():
     options = {"priority_exponent": 1.0, "share_observations": True}
     small, large = (ja.HostReplay(ja.ReplayBuffer(n, 1, **options), counting(1)) for n in (4, 9))
@@ -170,13 +245,17 @@ def test_bad_edits_are_named(kind):
     good = np.zeros((2, 4), np.int32)
     for extras, options, message in [
         ({"latent": good}, {"cross_episodes": True}, "cross_episodes.*as when drawn"),
-        ({"latent": good}, {"before": 2}, r"extras.*\[2 \+ length, 4"),
+        ({"latent": good}, {"before": 2}, r"extras.*\[0 \+ 2, 4.*before=2"),
+        ({"latent": good[[0, 1, 1]]}, {}, r"extras.*shape \(3, 4\)"),
         ({"latent": good.T}, {}, r"extras.*shape \(4, 2\)"),
         ({"latent": good + 0.5}, {}, r"latent.*int32.*float32"),
         ({"other": good}, {}, "other"),
     ]:
         with pytest.raises(ValueError, match=message):
             replay.set_extras(indices, extras, **options)
+    burnt_in = replay.sample(KEY, num_windows=4, length=2, before=1).indices
+    with pytest.raises(ValueError, match=r"extras.*\[1 \+ 2, 4.*pass before=0"):
+        replay.set_extras(burnt_in, {"latent": good})
     with pytest.raises(TypeError, match=r"sample\.indices"):
         replay.sample_future(KEY, np.arange(4), horizon=2)
     with pytest.raises(ValueError, match=r"before \+ length.*9 steps"):
