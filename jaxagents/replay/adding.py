@@ -247,8 +247,10 @@ def lay_out(flags: Fields, lanes: int) -> tuple[tuple[Any, Any], Fields, Any]:
     counts = each + (xp.arange(lanes, dtype=np.int32) < odd).astype(np.int32)
     back = xp.arange(-(-valid.size // lanes), 0, -1, dtype=np.int32)[:, None]
     rank = xp.maximum(xp.cumsum(counts, dtype=np.int32)[None] - back, 0)
-    valid_first = xp.argsort(~valid.T.ravel(), stable=True).astype(np.int32)
-    lane, time = xp.divmod(valid_first[rank], max(len(valid), 1))
+    by_lane, numbers = valid.T.ravel(), xp.arange(valid.size + 1, dtype=np.int32)
+    ranks = xp.where(by_lane, xp.cumsum(by_lane, dtype=np.int32) - 1, valid.size)
+    row_of_rank = assign(xp.zeros_like(numbers), ranks, numbers[:-1])
+    lane, time = xp.divmod(row_of_rank[rank], max(len(valid), 1))
 
     flags = mark_interrupted_ends(flags)
     flags = {name: x[time, lane] & (back <= counts[None]) for name, x in flags.items()}

@@ -248,6 +248,7 @@ class HostReplay:
             if x.dtype != due.dtype:  # Tried now, so that no piece is refused half way.
                 for rows in _spans(x, x.shape[:2]):
                     cast(x[rows], due.dtype, name, USE_X64)
+                    release(x)
         return data, {name: x if x is None else as_flags(x, name) for name, x in flags.items()}
 
     def _append(

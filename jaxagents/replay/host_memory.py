@@ -83,7 +83,8 @@ def release(tree: PyTree) -> None:
         while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
             x = x.base
         # A copy-on-write map would lose its changes.
-        if isinstance(x, np.memmap) and x.mode != "c" and hasattr(x.base, "madvise"):
+        is_shared = isinstance(x, np.memmap) and x.mode != "c"
+        if is_shared and isinstance(x.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             x.base.madvise(mmap.MADV_DONTNEED)
 
 

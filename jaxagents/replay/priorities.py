@@ -24,8 +24,8 @@ class Priorities:
     Sums are always recomputed from their children, so rounding never builds up.
     """
 
-    levels: tuple[jax.Array, ...]
-    largest: jax.Array
+    levels: tuple[Any, ...]
+    largest: Any
     exponent: float  # Static. A weight is its priority to this power.
 
     @classmethod

@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake, named_leaves
@@ -60,8 +59,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 def write(file: IO[bytes], buffer: ReplayBuffer, state: ReplayState) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_CONTENTS, json.dumps(_contents(buffer, state), indent=1))
-        for number, x in enumerate(jax.tree.leaves(state)):
-            with archive.open(str(number), "w", force_zip64=True) as member:
+        for name, x in named_leaves(state, "state"):
+            with archive.open(name, "w", force_zip64=True) as member:
                 for piece in pieces(x):
                     member.write(piece.data)
 
@@ -77,10 +76,8 @@ def opened(
     with open(path, "rb") as file:
         with _reporting_damage(path):
             archive = zipfile.ZipFile(file)
-            saved = json.loads(archive.read(_CONTENTS))
-            found = {"format": saved["format"], **saved["settings"], **saved["arrays"]}
+            found = dict(json.loads(archive.read(_CONTENTS)))
         due = _contents(buffer, state)
-        due = {"format": _FORMAT, **due["settings"], **due["arrays"]}
         for name in due | found:
             if due.get(name) != found.get(name):
                 fix = "Restore it into a replay like the one that saved it. To change the settings"
@@ -88,24 +85,23 @@ def opened(
                 expected = f"{due.get(name)}, as in this replay"
                 raise ValueError(mistake(name, expected, f"{found.get(name)} in {path}", fix))
         with _reporting_damage(path):
-            for number, x in enumerate(jax.tree.leaves(state)):
-                with archive.open(str(number)) as member:  # Its checksum is tested at its end.
+            for name, x in named_leaves(state, "state"):
+                with archive.open(name) as member:  # Its checksum is tested at its end.
                     if sum(map(len, iter(partial(member.read, PIECE), b""))) != x.nbytes:
-                        raise zipfile.BadZipFile(f"Member {number} has the wrong size")
+                        raise zipfile.BadZipFile(f"{name} has the wrong size")
         yield archive
 
 
 def read(archive: zipfile.ZipFile, state: ReplayState) -> None:
-    for number, x in enumerate(jax.tree.leaves(state)):
-        with archive.open(str(number)) as member:
+    for name, x in named_leaves(state, "state"):
+        with archive.open(name) as member:
             for piece in pieces(x):
                 piece[:] = np.frombuffer(member.read(len(piece)), np.uint8)
 
 
 def _contents(buffer: ReplayBuffer, state: ReplayState) -> dict[str, Any]:
-    """Member `i` of the archive holds the `i`-th of the arrays."""
     arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(state, "state")}
-    return {"format": _FORMAT, "settings": dataclasses.asdict(buffer), "arrays": arrays}
+    return {"format": _FORMAT, **dataclasses.asdict(buffer), **arrays}
 
 
 @contextlib.contextmanager
