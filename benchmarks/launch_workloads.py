@@ -340,7 +340,7 @@ WORKLOADS = [
     W("replay: sample_future, size", replay(goals, **SHARED), 14),
     W("replay: sample_future, far and stacked", replay(stacked_goals, **SHARED), 14),
     W("replay: add to some lanes, windows", replay(add_some_and_chunks), 30),
-    W("replay: load, to_steps", on_steps(loaded), 20),
+    W("replay: load, to_steps", on_steps(loaded), 18),
     W("collect", partial(collect, "eager"), "a plain collection scan", sequential=True),
     W("a plain collection scan", plain_scan, None),
     W("collect, lazy resets", partial(collect, "lazy"), 36 * ROWS, 2 * ROWS, sequential=True),

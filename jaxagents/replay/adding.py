@@ -92,7 +92,7 @@ def append(
 ) -> ReplayState:
     """The state after `[T, B]` more rows. It stores the fields that `state.data` has.
 
-    `apart` marks the rows that do not go on from the row before, whatever the flags say. By default
+    `apart` marks the rows that do not go on from the row before, though no flag says so. By default
     that is a first row which does not start from its lane's last successor.
     """
     xp, rows, valid = namespace(state.marks), state.rows, flags["valid"]
@@ -104,44 +104,34 @@ def append(
     def slots_at(row: Any, wanted: Any) -> Any:
         return xp.where(wanted, lane[None] * (rows + 1) + row % rows, state.marks.size)
 
-    seen, successor = data.get("observation"), data.get("next_observation")
-    if successor is None:
-        seen = earlier = None
-    else:
-        earlier = jax.tree.map(_after, heads.successor, successor)
-        zeros = jax.tree.map(xp.zeros_like, heads.successor)
-        successor = where(valid[-1], jax.tree.map(lambda x: x[-1], successor), zeros)
-    marks, joined = marked(heads.mark, flags, all_close(seen, earlier, valid), apart)
+    same, starts_there, successor = _compared(data, heads.successor, valid)
+    if apart is None:
+        apart = xp.concatenate([~starts_there, xp.zeros_like(valid[1:])])
+    marks, joined = marked(heads.mark, flags, same, apart)
 
-    # Of an add that is longer than the ring, only the newest steps are `kept`.
-    counts = xp.cumsum(valid, 0, np.int32)
-    added, kept = counts[-1], valid & (counts > counts[-1:] - rows)
-    held, place, stored = xp.minimum(heads.held + added, rows), heads.place, dict(state.data)
+    # Of an add that is longer than the ring, only the newest steps are kept.
+    counts, stored, places = xp.cumsum(valid, 0, np.int32), dict(state.data), state.places
+    added, slot_rows = counts[-1], heads.row[None] + counts - 1
     if state.is_shared:
-        reuses = joined & _all_leaves(_same_bits, seen, earlier, valid)
+        # A step takes a place for its successor, and another unless it `reuses` the last one.
+        reuses = joined & same
         ends = xp.cumsum(xp.where(valid, 2 - reuses.astype(np.int32), 0), 0, np.int32)
-        room = ends + rows - ends[-1:]  # Places up to each successor that outlast this add.
-        kept, at = valid & (room >= 2), place[None] + ends - 2
-        place = (place + ends[-1]) % rows
-    slots = slots_at(heads.row[None] + counts - 1, kept)
-    for name in state.data:
-        if state.is_shared and name == "observation":
-            ring = put(stored[name], slots_at(at, kept & ~reuses), seen)
+        at, room = heads.place[None] + ends - 2, ends + rows - ends[-1:]
+        kept = valid & (room >= 2)
+        slots, place = slots_at(slot_rows, kept), (heads.place + ends[-1]) % rows
+        if "observation" in stored:
+            ring = put(stored["observation"], slots_at(at, kept & ~reuses), data["observation"])
             later = slots_at(at + 1, valid & (room >= 1))
-            stored[name] = put(ring, later, data["next_observation"])
-        else:
-            stored[name] = put(stored[name], slots, data[name])
-
-    places, evicted = state.places, slots[:0]
-    if state.is_shared:
+            stored["observation"] = put(ring, later, data["next_observation"])
         places = put(places, slots, at % rows)
-        order = xp.arange(min(2 * len(valid), rows), dtype=np.int32)[:, None]
-        oldest = slots_at((heads.row - heads.held)[None] + order, order < heads.held[None])
-        # The new array is read, since XLA would copy the old one to keep it for this.
-        ahead = (take(places, xp.minimum(oldest, places.size - 1)) - heads.place[None]) % rows
-        lost = (order < (heads.held + added - rows)[None]) | (ahead < ends[-1:])
-        evicted = xp.where(lost, oldest, places.size)
-        held = heads.held - (evicted < places.size).sum(0, np.int32) + kept.sum(0, np.int32)
+        evicted = _evicted(places, heads, added, ends, slots_at)
+        held = heads.held + kept.sum(0, np.int32) - (evicted < places.size).sum(0, np.int32)
+    else:
+        slots, place = slots_at(slot_rows, valid & (counts > added[None] - rows)), None
+        evicted, held = slots[:0], xp.minimum(heads.held + added, rows)
+    for name in stored:
+        if not (state.is_shared and name == "observation"):
+            stored[name] = put(stored[name], slots, data[name])
 
     tree = state.priorities
     if tree is not None and exponent is not None:
@@ -170,10 +160,23 @@ def append(
     )
 
 
-def marked(last: Any, flags: Fields, close: Any, apart: Any) -> tuple[Any, Any]:
+def _evicted(places: Any, heads: Heads, added: Any, ends: Any, slots_at: Any) -> Any:
+    """The slots of the oldest steps, where an add took their slot or their observation's place.
+
+    It reads `places` as they are after the add, since XLA would copy the old array to read that.
+    """
+    xp, rows = namespace(places), places.shape[1] - 1
+    order = xp.arange(min(2 * len(ends), rows), dtype=np.int32)[:, None]
+    oldest = slots_at((heads.row - heads.held)[None] + order, order < heads.held[None])
+    ahead = (take(places, xp.minimum(oldest, places.size - 1)) - heads.place[None]) % rows
+    lost = (order < (heads.held + added - rows)[None]) | (ahead < ends[-1:])
+    return xp.where(lost, oldest, places.size)
+
+
+def marked(last: Any, flags: Fields, same: Any, apart: Any) -> tuple[Any, Any]:
     """The `[1 + T, B]` marks of each lane's `last` step and of new rows; and which join its run.
 
-    A row is `close` if it starts from the successor of the row before.
+    `same` says which rows start from the very successor of the row before.
     """
     xp, valid, terminated = namespace(last), flags["valid"], flags["terminated"]
     done = terminated | flags["truncated"]
@@ -181,12 +184,11 @@ def marked(last: Any, flags: Fields, close: Any, apart: Any) -> tuple[Any, Any]:
     is_first = flags["is_first"]
     if is_first is None:
         is_first = runs.episode_starts(valid, done, (was_done | ~flag(last, "valid"))[None])
-    if apart is None:
-        apart = (xp.arange(len(valid)) == 0)[:, None] & ~close & ~is_first
-    adjacent = valid & _after(flag(last, "valid") & ~flag(last, "cut"), valid) & ~apart
+    is_open = flag(last, "valid") & ~flag(last, "cut")
+    adjacent = valid & _after(is_open, valid) & (is_first | ~apart)
     joined = adjacent & ~is_first & ~_after(was_done, done)
     # An actor's frames go on over a lost life, though the run ends there.
-    lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & close
+    lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & same
 
     run = (last >> len(BITS))[None] + xp.cumsum(valid & ~joined, 0, np.uint32)
     marks = run << len(BITS) | packed(flags | {"is_first": is_first, "follows": joined | lost_life})
@@ -194,9 +196,25 @@ def marked(last: Any, flags: Fields, close: Any, apart: Any) -> tuple[Any, Any]:
     return xp.concatenate([last[None], marks]) | packed({"cut": cut}), joined
 
 
-def all_close(a: PyTree, b: PyTree, like: Any) -> Any:
-    """Flags `like` these: whether the two observations are equal, up to rounding."""
-    return _all_leaves(_close, a, b, like)
+def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]:
+    """Compares each observation with the successor before it; that of row 0 is `last`.
+
+    Gives which have the same bits, whether row 0 is equal up to rounding, and the new `last`.
+    """
+    xp = namespace(valid)
+    if "next_observation" not in data:
+        return xp.ones_like(valid), xp.ones_like(valid[:1]), None
+    seen, later = data["observation"], data["next_observation"]
+    earlier = jax.tree.map(_after, last, later)
+    close = _all_leaves(_close, *jax.tree.map(lambda x: x[:1], (seen, earlier, valid)))
+    newest = jax.tree.map(lambda x: x[-1], later)
+    newest = where(valid[-1], newest, jax.tree.map(xp.zeros_like, last))
+    return same_bits(seen, earlier, valid), close, newest
+
+
+def same_bits(a: PyTree, b: PyTree, like: Any) -> Any:
+    """Flags `like` these: whether the two observations are equal, bit for bit."""
+    return _all_leaves(_same_bits, a, b, like)
 
 
 def _all_leaves(test: Any, a: PyTree, b: PyTree, like: Any) -> Any:
@@ -212,6 +230,7 @@ def _all_leaves(test: Any, a: PyTree, b: PyTree, like: Any) -> Any:
 
 def _same_bits(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
     """As numbers, a NaN would differ from itself and -0.0 would equal 0.0."""
+    b = b.astype(a.dtype, copy=False)
     if jnp.issubdtype(a.dtype, jnp.floating):
         a, b = (x.view(f"uint{8 * x.dtype.itemsize}") for x in (a, b))
     return (a == b).all(axes)
@@ -221,7 +240,7 @@ def _close(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
     """A number may be off by its last digit, and by the error of a sum as large as any of them."""
     digits = [jnp.finfo(x.dtype).eps for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)]
     if not digits:
-        return (a == b.astype(a.dtype)).all(axes)
+        return _same_bits(a, b, axes)
     xp, wide = namespace(a, b), sum_dtype(a, b)
     a, b = a.astype(wide), b.astype(wide)
     size = xp.where(xp.isfinite(a), abs(a), 0)

@@ -12,7 +12,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -240,11 +239,10 @@ class HostReplay:
         adding.shape_of(steps)
         _refuse_keys(steps)
         data, flags = adding.split(_to_numpy(checked(fields_of(steps), (), "any")))
-        no_rows = as_arrays(jax.tree.map(lambda x: x[:0], data), "steps")
+        no_rows = as_arrays(_at(slice(0), data), "steps")
         adding.check_data(self._state, no_rows)
-        for (name, x), due in zip(
-            named_leaves(data, "steps"), jax.tree.leaves(no_rows), strict=True
-        ):
+        models = jax.tree.leaves(no_rows)
+        for (name, x), due in zip(named_leaves(data, "steps"), models, strict=True):
             if x.dtype != due.dtype:  # Tried now, so that no piece is refused half way.
                 for rows in _spans(x, x.shape[:2]):
                     cast(x[rows], due.dtype, name, USE_X64)
@@ -266,13 +264,13 @@ class HostReplay:
         like, exponent = {name: like[name] for name in data}, self._buffer.priority_exponent
         spans = list(_spans(data, flags["valid"].shape))
         for rows in spans:
-            some = jax.tree.map(itemgetter(rows), (flags, priorities, source, apart))
-            piece = jax.tree.map(itemgetter(rows if source is None else some[2]), data)
+            its_flags, given, breaks, origin = _at(rows, (flags, priorities, apart, source))
+            piece = _at(rows if source is None else origin, data)
             piece = jax.tree.map(lambda x, due: x.astype(due.dtype, copy=False), piece, like)
-            # Only the first piece of an add can fail to go on from the rows before it.
-            breaks = np.False_ if apart is None and rows.start else some[3]
-            options = {"lanes": lanes, "priorities": some[1], "apart": breaks}
-            _update(state, adding.append(state, piece, some[0], exponent, **options))
+            if apart is None and rows.start:  # Only an add's first piece can fail to follow on.
+                breaks = np.False_
+            options = {"lanes": lanes, "priorities": given, "apart": breaks}
+            _update(state, adding.append(state, piece, its_flags, exponent, **options))
             if len(spans) > 1:
                 release((data, state.data))
 
@@ -337,6 +335,10 @@ def _update(arrays: PyTree, new: PyTree) -> None:
     for x, value in zip(jax.tree.leaves(arrays), jax.tree.leaves(new), strict=True):
         if x is not value:
             np.copyto(x, value)
+
+
+def _at(index: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[index], tree)
 
 
 def _spans(data: PyTree, shape: tuple[int, ...]) -> Iterator[slice]:

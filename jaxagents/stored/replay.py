@@ -100,13 +100,13 @@ def _upgraded(fields: Stored) -> Stored:
     time, lane = np.indices((rows, lanes))
     row = (head + time) % rows
     flags = {name: bits[lane, row] >> i & 1 > 0 for i, name in enumerate(_BITS)}
-    cut, close = flags.pop("cut"), flags.pop("resumes")
+    cut, same = flags.pop("cut"), flags.pop("resumes")
     if shared:
         flags["valid"] &= time >= rows - np.asarray(fields["held"])
     elif "next_observation" in data:
-        close = _starts_from_successor(data, flags, lane, row)
+        same = _starts_from_successor(data, flags, lane, row)
     valid = flags["valid"]
-    marks, _ = adding.marked(np.zeros(lanes, np.uint32), flags, close, runs.preceding(cut, False))
+    marks, _ = adding.marked(np.zeros(lanes, np.uint32), flags, same, runs.preceding(cut, False))
     marks = marks[1:] | packed({"cut": cut})
 
     # Valid rows move up to the head, over the invalid ones. `source` is where each comes from.
@@ -135,11 +135,11 @@ def _upgraded(fields: Stored) -> Stored:
 
 def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> np.ndarray:
     """Which rows go on from where a lost life ended. The plain layout did not note that."""
-    close = runs.preceding(flags["terminated"], False) & flags["valid"] & ~flags["is_first"]
-    seen = _select(data["observation"], (lane[close], row[close]))
-    successor = _select(data["next_observation"], (lane[close], np.roll(row, 1, 0)[close]))
-    close[close.copy()] = adding.all_close(seen, successor, close[close])
-    return close
+    same = runs.preceding(flags["terminated"], False) & flags["valid"] & ~flags["is_first"]
+    seen = _select(data["observation"], (lane[same], row[same]))
+    successor = _select(data["next_observation"], (lane[same], np.roll(row, 1, 0)[same]))
+    same[same.copy()] = adding.same_bits(seen, successor, same[same])
+    return same
 
 
 def _moved(tree: Any, source: np.ndarray) -> Any:

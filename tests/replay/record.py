@@ -171,7 +171,7 @@ class Record:
             earlier = step.previous
             if not (earlier and self.holds(earlier)):
                 return None
-            if not (earlier.next or (earlier.terminated and step.starts_from(earlier))):
+            if not (earlier.next or (earlier.terminated and step.starts_from(earlier, 0))):
                 return None
             step = earlier
             frames.insert(0, step.observation)
