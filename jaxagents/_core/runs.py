@@ -48,6 +48,14 @@ def positions(valid: Array, goes_on: Array) -> Array:
     return time - _running_max(xp.where(preceding(goes_on, False), 0, time))
 
 
+def numbers(valid: Array, starts: Array) -> Array:
+    """Each row's run, counted from 0 lane after lane, given the runs' first rows; else -1."""
+    xp = namespace(valid, starts)
+    in_lane, counts = xp.cumsum(starts, 0, np.int32), starts.sum(0, np.int32, keepdims=True)
+    in_earlier_lanes = xp.cumsum(counts, -1, np.int32) - counts
+    return xp.where(valid, in_earlier_lanes + in_lane - 1, -1)
+
+
 def episode_starts(valid: Array, done: Array, fresh: Any = True) -> Array:
     """Derives `is_first`: the next valid row after each valid `done` one.
 

@@ -4,13 +4,16 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_real, namespace, sum_dtype
 from jaxagents._core.checks import STACK, check_leading, check_shape
+from jaxagents._core.chunks import build, is_mapped
 from jaxagents._core.errors import mistake, named_leaves, static_int, warn
 from jaxagents._core.flags import as_flags, holds_nan, not_flags, spoil
+from jaxagents._core.masking import mask, where
 from jaxagents._core.types import Array, PyTree
 
 Fields = dict[str, Any]
@@ -22,12 +25,16 @@ TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
 def checked(
-    fields: Fields, fresh: Collection[str] = FIELDS, reward_axes: int | Literal["any"] | None = None
+    fields: Fields,
+    fresh: Collection[str] = FIELDS,
+    reward_axes: int | Literal["any"] | None = None,
+    host: bool = False,
 ) -> Fields:
     """Converts users' values to JAX arrays, checks their shapes and fills in the default flags.
 
     Only the `fresh` fields are converted. The others are those of existing steps.
     `reward_axes` is as the user gave it, or "any" for rewards that the library has shaped.
+    With `host`, NumPy arrays stay as they are, uncopied.
     """
     for name in ("reward", "terminated"):
         if fields[name] is None:
@@ -57,7 +64,17 @@ def checked(
         check_leading(out[name], name, shape, "terminated")
     if out["next_observation"] is not None:
         check_successors(out["observation"], out["next_observation"])
-    return out | {name: jax.tree.map(_on_device, out[name]) for name in fresh}
+    return out if host else out | {name: jax.tree.map(_on_device, out[name]) for name in fresh}
+
+
+def is_on_host(fields: Fields) -> bool:
+    """Whether these are the fields of NumPy steps, whose own methods keep them so."""
+    return isinstance(fields["terminated"], np.ndarray)
+
+
+def own(leaf: Any) -> Any:
+    """A copy of a NumPy array, which its maker may reuse. A memory map is too large to copy."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) and not is_mapped(leaf) else leaf
 
 
 def reward_shape_of(fields: Fields) -> tuple[int, ...]:
@@ -149,6 +166,22 @@ def mark_interrupted_ends(fields: Fields) -> Fields:
     """Writes every boundary into the flags, so that the runs stay apart wherever they are moved."""
     truncated = fields["truncated"] | interrupted(fields)
     return fields | {"truncated": truncated, "is_first": is_first_of(fields)}
+
+
+def successors_of(fields: Fields) -> PyTree:
+    """The next row's observation within a run. A terminated row has its own, and the rest zeros."""
+    goes_on, ended = continues(fields), fields["valid"] & fields["terminated"]
+
+    def leaf(x: Any) -> Any:
+        def stretch(rows: slice) -> Any:
+            following = np.minimum(np.arange(rows.start, rows.stop) + 1, len(x) - 1)
+            return where(goes_on[rows], x[following], mask(ended[rows], x[rows]))
+
+        if namespace(x, goes_on) is np:
+            return build(x, len(x), stretch)
+        return where(goes_on, jnp.roll(x, -1, axis=0), mask(ended, x))
+
+    return jax.tree.map(leaf, fields["observation"])
 
 
 def _leaf(value: Any, name: str, convert: Any = as_array) -> Any:

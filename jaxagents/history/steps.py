@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxagents._core import runs
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.masking import mask, spread
+from jaxagents._core.masking import spread
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.episodes import concatenate
@@ -25,8 +25,11 @@ from jaxagents.history.fields import (
     continues,
     interrupted,
     is_first_of,
+    is_on_host,
     mark_interrupted_ends,
+    own,
     reward_shape_of,
+    successors_of,
     warn_of_lists,
 )
 from jaxagents.history.logs.reading import from_columns
@@ -134,7 +137,7 @@ class Steps:
     def from_flat(
         observation: PyTree,
         action: PyTree,
-        reward: ArrayLike | Sequence[float | None],
+        reward: ArrayLike | Sequence[float | None] | None,
         *,
         lengths: ArrayLike | None = None,
         episode_starts: ArrayLike | None = None,
@@ -146,20 +149,25 @@ class Steps:
         extras: PyTree = None,
         includes_final_observation: bool = False,
         reward_axes: int = 0,
+        info: PyTree = None,
+        host: bool = False,
     ) -> Steps:
         """Builds `[N]` steps from the columns of a log. Host only.
 
         Episodes are marked by one of `lengths`, `episode_starts` (a flag a row) and `episode_ids`
-        (any values, grouped stably by first appearance), or by the two flags alone. With flags
-        alone, an episode also ends where `next_observation` is not the next row. An episode that
-        did not terminate is marked truncated. Rewards and flags may be shaped `[N, 1]`.
+        (any values, grouped stably by first appearance), or by the two flags alone. An episode
+        also ends where `next_observation` is not the next row. One that did not terminate is
+        marked truncated, but for a last one with neither of two given flags, which is unfinished.
+        Rewards and flags may be shaped `[N, 1]`, and any mapping counts as a dict.
 
         Args:
+            reward: None gives zeros.
             episode_terminated: One flag an episode, in place of `terminated`. A Series or a dict
                 is read by episode id.
             includes_final_observation: Each episode has one more observation than it has steps.
                 The other columns may have that row too, with a blank or zero reward.
             reward_axes: How many further axes the reward has: 1 for `[N, agents]`.
+            host: Keeps the leaves as NumPy arrays, uncopied, so a memory map stays on its disk.
 
         >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
         ...                         includes_final_observation=True)
@@ -168,11 +176,13 @@ class Steps:
         """
         columns = {"observation": observation, "action": action, "reward": reward}
         columns |= {"terminated": terminated, "truncated": truncated}
-        columns |= {"next_observation": next_observation, "extras": extras}
+        columns |= {"next_observation": next_observation, "extras": extras, "info": info}
         marks = {"lengths": lengths, "episode_starts": episode_starts, "episode_ids": episode_ids}
         axes = static_int(reward_axes, "reward_axes")
         fields = from_columns(columns, marks, episode_terminated, includes_final_observation, axes)
-        return Steps(**fields, reward_axes=axes)
+        fields = checked(fields | {"valid": None}, FIELDS, axes, host)
+        warn_of_lists(fields, fields["terminated"].shape)
+        return Steps._unchecked(fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -216,6 +226,15 @@ class Steps:
         """Each row's index within its run; zero for an invalid row."""
         return jnp.asarray(runs.positions(self.valid, continues(_fields_over_time(self))))
 
+    @property
+    def episode_index(self) -> jax.Array:
+        """Each row's run, numbered from 0 lane after lane; -1 for an invalid row.
+
+        >>> Steps(None, None, [0, 0, 0, 0], [1, 0, 0, 0], valid=[1, 0, 1, 1]).episode_index.tolist()
+        [0, -1, 1, 1]
+        """
+        return jnp.asarray(runs.numbers(self.valid, self.starts))
+
     def replace(self, **fields: Unpack[Changes]) -> Self:
         """A changed copy, checked like a new one. The other leaves are shared, not copied."""
         reward_axes = fields.pop("reward_axes", None)
@@ -225,7 +244,8 @@ class Steps:
         further = reward_shape_of(vars(self))
         if reward_axes is None and further and further == reward_shape_of(changed):
             reward_axes = len(further)
-        changed = checked(changed, fields, reward_axes)
+        changed = checked(changed, fields, reward_axes, is_on_host(vars(self)))
+        changed |= {name: jax.tree.map(own, changed[name]) for name in fields}
         warn_of_lists({name: changed[name] for name in fields}, changed["terminated"].shape)
         return self._unchecked(changed)
 
@@ -244,17 +264,15 @@ class Steps:
     def with_successors(self) -> Steps:
         """Fills a missing `next_observation` from the next row.
 
-        A terminated row gets zeros. An interrupted row has no known successor, and turns invalid.
+        A terminated row gets its own observation. An interrupted row has no known successor, and
+        turns invalid. NumPy steps stay so, and a memory map's successors go to a scratch file.
         """
         if self.next_observation is not None:
             return self
-        steps = checked_steps(self)
-        successors = jax.tree.map(lambda x: jnp.roll(x, -1, axis=0), steps.observation)
-        return self.replace(
-            next_observation=mask(continues(fields_of(steps)), successors),
-            valid=steps.valid & ~steps.interrupted,
-            is_first=steps.is_first,
-        )
+        fields = fields_of(checked_steps(self, is_on_host(vars(self))))
+        changes = {"next_observation": successors_of(fields), "is_first": is_first_of(fields)}
+        changes["valid"] = fields["valid"] & ~interrupted(fields)
+        return self._unchecked(vars(self) | changes)
 
     def _with_is_first(self) -> Steps:
         if vars(self)["is_first"] is not None or len(self.shape) not in (1, 2):
@@ -295,13 +313,16 @@ def from_fields(fields: Fields) -> Steps:
     return Steps._unchecked(checked(dict.fromkeys(FIELDS) | fields, reward_axes="any"))
 
 
-def checked_steps(steps: Any) -> Steps:
-    """Checks `Steps` on their way in, since unflattening validates nothing."""
+def checked_steps(steps: Any, host: bool = False) -> Steps:
+    """Checks `Steps` on their way in, since unflattening validates nothing.
+
+    With `host`, NumPy leaves stay where they are.
+    """
     if not isinstance(steps, Steps):
         fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
         fix = getattr(steps, "_steps_from", fix)  # A replay state says how to get its steps.
         raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
-    return from_fields(_fields_over_time(steps))
+    return Steps._unchecked(checked(_fields_over_time(steps), FIELDS, "any", host))
 
 
 def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:

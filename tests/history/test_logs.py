@@ -1,3 +1,6 @@
+import tracemalloc
+import types
+
 import chex
 import jax
 import numpy as np
@@ -143,7 +146,10 @@ def test_a_successor_that_is_not_the_next_row_ends_the_episode():
     assert steps.is_first.tolist() == [1, 0, 1, 0, 1, 1]
     flagged = ja.Steps.from_flat(**log, terminated=steps.terminated, truncated=steps.truncated)
     chex.assert_trees_all_equal(flagged, steps)
-    assert ja.Steps.from_flat(**log, lengths=[6]).position.tolist() == list(range(6))
+    with pytest.warns(UserWarning, match="3 such rows"):
+        marked = ja.Steps.from_flat(**log, lengths=[6], episode_terminated=[True])
+    assert marked.position.tolist() == [0, 1, 0, 1, 0, 0]
+    assert marked.terminated.tolist() == [0, 0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("unit", [np.uint8(1), np.float32(1e-12), np.float16(1)])
@@ -213,3 +219,188 @@ def test_a_list_of_steps_is_told_to_be_stacked(rows):
         with pytest.raises(ValueError, match=r"observation.*stack it: jax\.tree\.map"):
             build(rows)
         build(jax.tree.map(lambda *x: np.stack(x), *rows))
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [{"lengths": [2, 3]}, {"episode_ids": list("aabbb")}, {"truncated": [0, 1, 0, 0, 1]}],
+)
+@pytest.mark.parametrize("action", [None, {"arm": [1, 2, 3, 4, 5]}])
+@pytest.mark.parametrize("finals", [0, 2])
+def test_no_reward_is_zeros(marks, action, finals):
+    seen, options = np.arange(5 + finals), marks | {"includes_final_observation": bool(finals)}
+    due = ja.Steps.from_flat(seen, action, np.zeros(5), **options)
+    chex.assert_trees_all_equal(ja.Steps.from_flat(seen, action, None, **options), due)
+
+
+def test_any_mapping_is_a_dict_and_the_info_follows_its_rows():
+    log = types.MappingProxyType({"a": ROWS, "in": types.MappingProxyType({"b": list(ROWS)})})
+    steps = ja.Steps.from_flat(log, log, None, episode_ids=list("ababb"), info=log)
+    rows = np.float32([0, 2, 1, 3, 4])
+    for tree in (steps.observation, steps.action, steps.info):
+        chex.assert_trees_all_equal(tree, {"a": rows, "in": {"b": rows}})
+
+
+@pytest.mark.parametrize(
+    ("flags", "due"),
+    [([0, 0, 1, 0, 1], [1, 2, 4]), ([0, 1, 1, 0, 1, 1], [1, 2, 4, 5])],
+    ids=["once", "on the last step too"],
+)
+def test_flags_alone_find_the_closing_rows(flags, due):
+    seen = np.arange(len(flags))
+    steps = ja.Steps.from_flat(seen, seen, None, truncated=flags, includes_final_observation=True)
+    assert steps.next_observation.tolist() == due == (steps.action + 1).tolist()
+    assert steps.truncated.tolist() == [x in (2, due[-1]) for x in due]
+
+
+def test_flags_that_cannot_be_on_closing_rows_are_refused():
+    with pytest.raises(ValueError, match=r"row 4, the log's last: .*an end flag.*episode_ids"):
+        ja.Steps.from_flat(
+            ROWS, ROWS, None, terminated=[0, 1, 0, 1, 0], includes_final_observation=True
+        )
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+def test_joined_logs_that_share_ids_follow_their_successors(flagged):
+    seen = np.float32([0, 1, 10, 11, 12, 100, 101, 110])
+    ends = np.array([0, 1, 0, 0, 1, 0, 1, 1]) * flagged
+    with pytest.warns(UserWarning, match="next_observation: .*2 such rows.*row 1"):
+        steps = ja.Steps.from_flat(
+            seen,
+            None,
+            seen,
+            episode_ids=[0, 0, 1, 1, 1, 0, 0, 1],
+            terminated=ends,
+            next_observation=seen + 1,
+        )
+    assert steps.observation.tolist() == steps.reward.tolist() == seen.tolist()
+    assert steps.episode_index.tolist() == [0, 0, 1, 1, 1, 2, 2, 3]
+    assert steps.terminated.tolist() == ends.tolist()
+
+
+def test_ids_that_start_over_without_successors_get_a_warning():
+    with pytest.warns(UserWarning, match="episode_ids: .*start over at row 5"):
+        ja.Steps.from_flat(None, None, None, episode_ids=np.repeat([0, 1, 0, 1], [2, 3, 4, 2]))
+    ja.Steps.from_flat(None, None, None, episode_ids=np.repeat([0, 1, 0, 1], 3))
+
+
+def ends_of(lengths):
+    return np.isin(np.arange(sum(lengths)), np.cumsum(lengths) - 1)
+
+
+def test_doubled_flags_are_named_and_true_short_episodes_are_not():
+    with pytest.warns(UserWarning, match="consecutive rows at 4 of 4 ends"):
+        ja.Steps.from_flat(None, None, None, terminated=ends_of([3, 1, 4, 1, 2, 1, 5, 1]))
+    for lengths in ([1] * 9, [3, 1, 4, 2, 1, 1, 5, 6, 1, 2, 2]):
+        steps = ja.Steps.from_flat(None, None, None, terminated=ends_of(lengths))
+        assert steps.starts.sum() == len(lengths)
+
+
+def test_terminal_episodes_of_one_length_are_named():
+    lengths = [7] * 9 + [4]
+    ends = ends_of(lengths)
+    for marks in ({"terminated": ends}, {"lengths": lengths, "episode_terminated": [1] * 10}):
+        with pytest.warns(UserWarning, match="terminated: .*9 of 10 that last exactly 7 steps"):
+            ja.Steps.from_flat(None, None, None, **marks)
+    assert ja.Steps.from_flat(None, None, None, terminated=ends, truncated=ends < 0).shape == (67,)
+
+
+@pytest.mark.parametrize("final", [False, True])
+@pytest.mark.parametrize(
+    "marks", [{"lengths": [3, 3]}, {"episode_ids": list("aaabbb")}, {"truncated": [0, 0, 1] * 2}]
+)
+def test_a_dummy_first_row_is_named(marks, final):
+    def read(dummy):
+        action = np.float32([[dummy, dummy], [1, 2], [3, 4]] * 2)
+        options = marks | {"includes_final_observation": final}
+        return ja.Steps.from_flat(np.arange(6), action, [dummy, 1, 0] * 2, **options)
+
+    with pytest.raises(ValueError, match=r"action at row 0: .*first row.*drop the first rows"):
+        read(np.nan)
+    with pytest.warns(UserWarning, match="action: .*first row.*drop the first rows"):
+        read(0)
+
+
+@pytest.mark.parametrize("marks", [{}, {"lengths": [3, 2]}, {"episode_ids": list("aaabb")}])
+def test_a_last_episode_with_neither_flag_is_unfinished(marks):
+    steps = from_rows(terminated=[0, 0, 1, 0, 0], truncated=[0] * 5, **marks)
+    assert not steps.truncated.any() and steps.interrupted.tolist() == [0, 0, 0, 0, 1]
+    episodes = ja.EpisodeTracker.init(1).update(steps)[1]
+    assert episodes.returns[episodes.valid].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [1.7e9 + 0.05 * ROWS, 1.7e9 + 3600.5 * ROWS, 1.7e18 + 1e7 * ROWS, [5, 2**24 + 1.0, 9, 7, 1]],
+    ids=["seconds", "hours", "nanoseconds", "id"],
+)
+def test_what_float32_would_spoil_is_named(column):
+    table = np.stack([ROWS / 3, column], 1)
+    with pytest.warns(UserWarning, match=r"info\['t'\] at row \d: .*float32 holds"):
+        from_rows(lengths=[5], info={"t": table})
+    with jax.enable_x64(True):
+        assert from_rows(lengths=[5], info={"t": table}).info["t"].tolist() == table.tolist()
+
+
+def test_measurements_of_any_size_are_rounded():
+    table = np.random.default_rng(0).standard_normal((5, 4)) * [1e-9, 1e6, 1e12, 1e30]
+    table = np.column_stack([table, 1 + 1e-12 * ROWS, np.full(5, 1e6 / 3), [np.inf] * 5])
+    assert from_rows(lengths=[5], info=table).info.tolist() == np.float32(table).tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reward": ["1", "2", "#DIV/0!", "4", "5"]}, "reward at row 2: .*'#DIV/0!'"),
+        ({"action": np.array([1, 2, 3, "1,5", 5], object)}, "action at row 3: .*'1,5'"),
+        ({"terminated": ["False", "no", "False", "False", "True"]}, "terminated at row 1: .*'no'"),
+        ({"episode_ids": ["a", "a ", "a", "b", "b"]}, "episode_ids at row 1: .*'a '.*'a'"),
+        ({"episode_ids": ["a", "a", "A", "b", "b"]}, "episode_ids at row 2: .*'A'.*'a'"),
+        ({"episode_ids": ["a", "a", "b", " ", "b"]}, "episode_ids at row 3: .*missing"),
+    ],
+)
+def test_typed_cells_are_named(changes, message):
+    columns = dict(observation=None, action=None, reward=ROWS, episode_ids=list("aabbb"))
+    with pytest.raises((TypeError, ValueError), match=message):
+        ja.Steps.from_flat(**columns | changes)
+
+
+def mapped(path, array):
+    np.save(path, array)
+    return np.load(path, mmap_mode="r")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("layout", ["plain", "final", "interleaved", "successors"])
+def test_a_memory_map_stays_on_disk_and_gives_the_same_steps(layout, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxagents._core.chunks._CHUNK_BYTES", 2**15)
+    pixels = np.random.default_rng(0).integers(256, size=(403, 64, 64)).astype(dtype)
+    frames, rows = mapped(tmp_path / "frames.npy", pixels), np.arange(400)
+    marks = {"lengths": [150, 249, 1], "episode_terminated": [1, 0, 1]}
+    options = {
+        "plain": marks,
+        "final": marks | {"includes_final_observation": True},
+        "interleaved": {"episode_ids": rows % 3},
+        "successors": marks | {"next_observation": frames[1:401]},
+    }[layout]
+    log = frames if layout == "final" else frames[:400], rows, None
+    tracemalloc.start()
+    steps = ja.Steps.from_flat(*log, **options, host=True).with_successors()
+    steps = steps.replace(reward=steps.reward + 1)[:400]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < frames.size / 4
+    assert all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(steps))
+    uncopied = layout in ("plain", "successors") and dtype != np.float64
+    assert np.shares_memory(steps.observation, frames) == uncopied
+    due = ja.Steps.from_flat(*log, **options).with_successors()
+    chex.assert_trees_all_equal(steps, due.replace(reward=due.reward + 1), strict=True)
+
+
+def test_host_steps_compile_nothing(caplog):
+    with jax.log_compiles():
+        for length in (37, 41):
+            rows = np.arange(length)
+            steps = ja.Steps.from_flat(rows, rows, None, lengths=[length], host=True)
+            assert steps.with_successors()[1:].valid.sum() == length - 2
+    assert "Compiling" not in caplog.text

@@ -8,7 +8,7 @@ import pytest
 from flax import serialization
 
 import jaxagents as ja
-from tests.oracles import episode, random_steps, runs_of
+from tests.oracles import episode, random_flags, random_steps, runs_of
 
 ZEROS, FLAGS = np.zeros(3), np.zeros(3, bool)
 
@@ -53,10 +53,24 @@ def test_single_rows_stack_in_a_scan(lanes):
     chex.assert_shape([steps.valid, steps.truncated], (4, *lanes))
 
 
+@pytest.mark.parametrize("shape", [(12,), (6, 3), (0, 2)])
+def test_episode_index_numbers_the_runs_lane_after_lane(shape):
+    flags = random_flags(np.random.default_rng(1), shape, end=0.2, hole=0.2)
+    steps = ja.Steps(None, None, np.zeros(shape), **flags)
+    due = np.full(shape, -1)
+    for number, run in enumerate(runs_of(steps)):
+        for row in run:
+            due[row] = number
+    compiled = jax.jit(lambda x: x.episode_index)(steps)
+    for found in (steps.episode_index, jax.device_get(steps).episode_index, compiled):
+        assert found.dtype == np.int32 and found.tolist() == due.tolist()
+    assert steps.flatten().episode_index.tolist() == due.T.ravel().tolist()
+
+
 def test_successors_never_cross_an_end():
     flags = {"terminated": [0, 1, 0, 0, 0, 0], "truncated": [0, 0, 0, 1, 0, 0]}
     steps = ja.Steps([10, 11, 20, 21, 30, 31], None, np.ones(6), **flags).with_successors()
-    assert steps.next_observation.tolist() == [11, 0, 21, 0, 31, 0]
+    assert steps.next_observation.tolist() == [11, 11, 21, 0, 31, 0]
     assert steps.valid.tolist() == [1, 1, 1, 0, 1, 0]
     assert steps.is_first.tolist() == [1, 0, 1, 0, 1, 0]
     chex.assert_trees_all_equal(steps.with_successors(), steps)

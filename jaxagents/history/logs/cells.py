@@ -1,4 +1,4 @@
-"""A log's columns as NumPy arrays. A cell that is missing is named by its column and row."""
+"""A log's columns as NumPy arrays. A faulty cell is named by its column and row."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,12 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array, is_masked
 from jaxagents._core.checks import STACK
+from jaxagents._core.chunks import build, chunks, is_mapped, take
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.flags import as_flags
+
+# From here on, float32 is off by a thousandth or more.
+_LARGE = 2.0**14
 
 
 class Column:
@@ -33,12 +37,14 @@ class Column:
 
     def numbers(self, rows: np.ndarray | None = None, allow_nan: bool = True) -> np.ndarray:
         """These rows, by default all, in the dtype that JAX would give them."""
-        cells = self.cells if rows is None else self.cells[rows]
+        cells = take(self.cells, rows)
         if (cells.dtype == object or not allow_nan) and cells.ndim:
             gaps = _missing(cells, nan=not allow_nan)
             if gaps.any():
                 found = f"{cells[gaps][0]}, a missing one"
                 raise ValueError(mistake(self._first(gaps, rows), "a value", found, _FILL))
+        if cells.dtype.kind in "OSUT" and cells.ndim:
+            self._refuse_text(cells, rows)
         if cells.dtype == object:  # pandas keeps arrays, and mixed types, as one object a cell.
             if cells.size and isinstance(cells.flat[0], Mapping):
                 raise TypeError(mistake(self.name, "numbers", "dicts", f"As a list, {STACK}"))
@@ -47,18 +53,64 @@ class Column:
             except ValueError as error:
                 due = "cells of one shape"
                 raise ValueError(mistake(self.name, due, "several", "Pad them.")) from error
-        return np.asarray(as_array(cells, self.name))
+        if is_mapped(cells) and as_array(np.zeros(0, cells.dtype), self.name).dtype != cells.dtype:
+            numbers = build(cells, len(cells), lambda part: as_array(cells[part], self.name))
+        else:
+            numbers = np.asarray(as_array(cells, self.name))
+        if cells.dtype == np.float64 and numbers.dtype == np.float32 and cells.ndim:
+            self._warn_of_rounding(cells, numbers, rows)
+        return numbers
 
     def flags(self, rows: np.ndarray | None = None) -> np.ndarray:
         """These rows as `[N]` booleans."""
         numbers = as_vector(self.numbers(rows, allow_nan=False), self.name)
         return np.asarray(as_flags(numbers, self.name))
 
+    def flags_or_blanks(self) -> np.ndarray:
+        """`[N]` booleans, False where a cell is missing."""
+        flags = ~self.missing()
+        flags[flags] = self.flags(np.flatnonzero(flags))
+        return flags
+
     def warn_of_nan(self, numbers: np.ndarray, rows: np.ndarray | None) -> None:
         """Warns if the result of `numbers(rows)` holds a NaN."""
-        if (gaps := _missing(numbers)).any():
-            found = f"NaN ({gaps.sum():,} missing in all)"
-            warn(mistake(self._first(gaps, rows), "a number", found, _FILL))
+        parts = chunks(numbers, len(numbers) * (numbers.dtype.kind not in "biu"))
+        counts = [(part, np.count_nonzero(_missing(numbers[part]))) for part in parts]
+        if total := sum(count for _, count in counts):
+            part = next(part for part, count in counts if count)
+            rows = np.arange(len(numbers)) if rows is None else rows
+            subject = self._first(_missing(numbers[part]), rows[part])
+            warn(mistake(subject, "a number", f"NaN ({total:,} missing in all)", _FILL))
+
+    def _refuse_text(self, cells: np.ndarray, rows: np.ndarray | None) -> None:
+        is_text = np.vectorize(lambda cell: isinstance(cell, str | bytes), [bool])(cells)
+        if is_text.any():
+            # One word makes a whole column of a CSV file text, so look for that word.
+            words = is_text.copy()
+            words[is_text] = [not _is_numeral(cell) for cell in cells[is_text]]
+            wrong = words if words.any() else is_text
+            found = f"the text {cells[wrong].tolist()[0]!r}"
+            fix = "Correct the cell, or encode the column as numbers."
+            raise TypeError(mistake(self._first(wrong, rows), "numbers", found, fix))
+
+    def _warn_of_rounding(self, wide: np.ndarray, narrow: np.ndarray, rows: Any) -> None:
+        """Rounding is harmless to a measurement, but not to an id or a time stamp."""
+        if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(wide, len(wide))):
+            return
+        wide = np.where(np.isfinite(wide), wide, 0)
+        error = np.where(np.abs(wide) > _LARGE, np.abs(wide - narrow), 0)
+        # An id is a whole number. A time stamp moves little from row to row, for its size.
+        is_id = ((wide == np.floor(wide)) & (np.abs(wide) <= 2**53)).all(0)
+        change = np.abs(np.diff(wide, axis=0))
+        blurred = (change > 0) & (error[1:] > change / 1000)
+        is_stamp = 2 * blurred.sum(0) > (change > 0).sum(0)
+        if (lost := (error > 0) & (is_id | is_stamp)).any():
+            found = f"{wide[lost][0]}, which becomes {float(narrow[lost][0])}"
+            fix = (
+                "Count a time stamp from the first one, and number ids from 0. If rounding does "
+                "no harm, cast the column to float32 yourself."
+            )
+            warn(mistake(self._first(lost, rows), "a number that float32 holds", found, fix))
 
     def _first(self, gaps: np.ndarray, rows: np.ndarray | None) -> str:
         row, *within = np.unravel_index(gaps.argmax(), gaps.shape)
@@ -84,6 +136,14 @@ def is_missing(cell: Any, nan: bool = True) -> bool:
     if isinstance(cell, float | np.floating):
         return nan and bool(np.isnan(cell))
     return cell is None or type(cell).__name__ in ("NAType", "NaTType") or is_masked(cell)
+
+
+def _is_numeral(text: Any) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return text in ("True", "False", "TRUE", "FALSE", "true", "false")
+    return True
 
 
 def _missing(cells: np.ndarray, nan: bool = True) -> np.ndarray:

@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxagents._core.arrays import is_masked
 from jaxagents._core.checks import check_shape
+from jaxagents._core.chunks import chunks
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.types import PyTree
 from jaxagents.history.logs.cells import Column, as_vector, is_missing
 
 _SAMPLED_ROWS = 256  # Enough to tell how large a feature usually is.
+OTHER_COLUMNS = "the other columns"
 
 
 class Grouping(NamedTuple):
@@ -44,7 +46,8 @@ def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Groupi
         fix = "Count steps, not observations, and list every episode."
         if (over := np.flatnonzero(np.cumsum(lengths) > size)).size:
             fix = f"The rows run out in episode {over[0]}. {fix}"
-        raise ValueError(mistake("lengths", f"a sum of {size}, like reward", lengths.sum(), fix))
+        expected = f"a sum of {size}, like {OTHER_COLUMNS}"
+        raise ValueError(mistake("lengths", expected, lengths.sum(), fix))
     labels = _labels(value)
     if labels is not None and not _counts_up(labels):
         _warn_of_position("lengths", "Mark the rows with episode_ids")
@@ -56,16 +59,28 @@ def by_ids(value: Any, size: int) -> Grouping:
     # As objects, so that 64-bit ids are not narrowed, nor 1 and "1" merged.
     value = Column(value, "episode_ids").cells if is_masked(value) else value
     ids = as_vector(np.asarray(value, dtype=object), "episode_ids")
-    check_shape(ids, "episode_ids", (size,), "reward")
+    check_shape(ids, "episode_ids", (size,), OTHER_COLUMNS)
     numbers: dict[Any, int] = {}
     episode = np.array([numbers.setdefault(name, len(numbers)) for name in ids], np.int64)
-    for name, number in numbers.items():
-        if is_missing(name):
-            subject = f"episode_ids at row {np.argmax(episode == number)}"
-            found = f"{name}, a missing one"
-            raise ValueError(mistake(subject, "an id", found, "Fill or drop the row."))
+    _check_ids(list(numbers), episode)
     order = np.argsort(episode, kind="stable") if (np.diff(episode) < 0).any() else None
     return Grouping(np.bincount(episode), list(numbers), order)
+
+
+def _check_ids(names: list[Any], episode: np.ndarray) -> None:
+    """Refuses a blank id, and two that look like one id typed in two ways."""
+    spellings: dict[Any, Any] = {}
+    for number, name in enumerate(names):
+        plain = name.strip().casefold() if isinstance(name, str) else name
+        if is_missing(name) or (isinstance(name, str) and not plain):
+            found, fix = f"{name!r}, a missing one", "Fill or drop the row."
+        elif (other := spellings.setdefault(plain, name)) is not name:
+            found = f"{name!r}, which differs from {other!r} only in spaces or case"
+            fix = "Spell them alike or, if they are two episodes, number the ids."
+        else:
+            continue
+        subject = f"episode_ids at row {np.argmax(episode == number)}"
+        raise ValueError(mistake(subject, "an id", found, fix))
 
 
 def episode_flags(value: Any, name: str, names: Sequence[Any]) -> np.ndarray:
@@ -105,15 +120,18 @@ def jumps(observation: PyTree, successor: PyTree, size: int) -> np.ndarray:
     found = np.zeros(size, bool)
     for now, then in zip(jax.tree.leaves(observation), jax.tree.leaves(successor), strict=True):
         features = tuple(range(1, now.ndim))
-        rows = np.flatnonzero((now[1:] != then[:-1]).any(features))
         precisions = [
             jnp.finfo(x.dtype).eps for x in (now, then) if jnp.issubdtype(x.dtype, jnp.inexact)
         ]
-        if precisions and rows.size:
-            # A value near zero carries the rounding of the larger ones that it was made from.
-            usual = np.median(np.abs(np.nan_to_num(now[:: size // _SAMPLED_ROWS + 1])), 0)
-            tolerance = max(1e-6, *map(float, precisions))
-            close = np.isclose(now[rows + 1], then[rows], tolerance, tolerance * usual, True)
-            rows = rows[~close.all(features)]
-        found[rows] = True
+        usual = None
+        for part in chunks(now, size - 1):
+            rows = part.start + np.flatnonzero((now[1:][part] != then[part]).any(features))
+            if precisions and rows.size:
+                # A value near zero carries the rounding of the larger ones that it was made from.
+                if usual is None:
+                    usual = np.median(np.abs(np.nan_to_num(now[:: size // _SAMPLED_ROWS + 1])), 0)
+                tolerance = max(1e-6, *map(float, precisions))
+                close = np.isclose(now[rows + 1], then[rows], tolerance, tolerance * usual, True)
+                rows = rows[~close.all(features)]
+            found[rows] = True
     return found

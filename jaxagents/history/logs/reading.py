@@ -1,5 +1,6 @@
 """Finding the episodes in the flat columns of a log. All of it runs on the host."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,15 +8,17 @@ import numpy as np
 
 from jaxagents._core import runs
 from jaxagents._core.checks import check_leading
+from jaxagents._core.chunks import take
 from jaxagents._core.errors import mistake, require_concrete, warn
 from jaxagents._core.types import PyTree
 from jaxagents.history.fields import Fields, as_columns, check_successors
+from jaxagents.history.logs import doubts
 from jaxagents.history.logs import marks as marking
 from jaxagents.history.logs.cells import Column, as_vector
-from jaxagents.history.logs.marks import Grouping
+from jaxagents.history.logs.marks import OTHER_COLUMNS, Grouping
 
 _END_FLAGS = ("terminated", "truncated")
-_TREES = ("observation", "action", "next_observation", "extras")
+_TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
 def from_columns(
@@ -30,6 +33,10 @@ def from_columns(
     require_concrete((given, marks, episode_terminated), "Steps.from_flat", fix)
     marks = {name: mark for name, mark in marks.items() if mark is not None}
     _check_options(given, marks, episode_terminated, includes_final_observation)
+    if given["reward"] is None:
+        if reward_axes:
+            raise ValueError(mistake("reward", f"{reward_axes} further axes", None, "Pass zeros."))
+        given = given | {"reward": np.zeros(_count_rows(given, marks), np.float32)}
     columns = _columns(given, marks, reward_axes)
     size = len(columns["reward"])
     observed = {len(column) for column in jax.tree.leaves(columns["observation"])}
@@ -40,24 +47,64 @@ def from_columns(
     if not reward_axes:
         fields["reward"] = _one_a_step(fields["reward"])
 
-    lengths, done = episodes.lengths, fields["terminated"] | fields["truncated"]
-    ends = np.cumsum(lengths)
-    last = np.zeros(len(done), bool)
-    last[ends[lengths > 0] - 1] = True
-    if (early := np.flatnonzero(done & ~last)).size:
-        episode = np.searchsorted(ends, early[0], side="right")
-        found = f"one at step {early[0] - ends[episode] + lengths[episode]} of {lengths[episode]}"
-        fix = "Check the marks, or leave them out so that the flags alone divide the episodes."
-        expected = "terminated or truncated at its last step only"
-        raise ValueError(mistake(f"episode {episodes.names[episode]!r}", expected, found, fix))
+    lengths = episodes.lengths
+    last = np.zeros(len(fields["reward"]), bool)
+    last[np.cumsum(lengths)[lengths > 0] - 1] = True
     if episode_terminated is not None:
         ended = marking.episode_flags(episode_terminated, "episode_terminated", episodes.names)
         fields["terminated"] = last & np.repeat(ended, lengths)
+    jumps = np.zeros_like(last)
+    if given["next_observation"] is not None:
+        check_successors(fields["observation"], fields["next_observation"])
+        jumps = marking.jumps(fields["observation"], fields["next_observation"], size) & ~last
+    _check_ends(fields["terminated"] | fields["truncated"], last | jumps, episodes)
+    if jumps.any():
+        fields, last = _split_at(jumps, fields, last, episodes.order)
+    elif episodes.order is not None and given["next_observation"] is None:
+        numbers = np.repeat(np.arange(len(lengths)), lengths + includes_final_observation)
+        doubts.warn_of_restarting_ids(numbers[np.argsort(episodes.order)])
+
+    first = runs.preceding(last, True)
+    lengths = np.diff(np.flatnonzero(first), append=len(first))
+    doubts.warn_of_dummy_first_rows(fields, np.flatnonzero(first))
+    if given["truncated"] is None:
+        doubts.warn_of_time_limit(lengths[fields["terminated"][last]])
+    elif given["terminated"] is not None:
+        last[-1:] = False  # The log would say so if its last episode had ended.
     fields["truncated"] = fields["truncated"] | (last & ~fields["terminated"])
-    fields["is_first"] = runs.preceding(last, True)
-    if "episode_starts" in marks and size and lengths[0]:  # The log may open in mid-episode.
-        fields["is_first"][0] = columns["episode_starts"].flags()[0]
-    return fields
+    if "episode_starts" in marks and size and episodes.lengths[0]:
+        first[0] = columns["episode_starts"].flags()[0]  # The log may open in mid-episode.
+    return fields | {"is_first": first}
+
+
+def _check_ends(done: np.ndarray, last: np.ndarray, episodes: Grouping) -> None:
+    if (early := np.flatnonzero(done & ~last)).size:
+        lengths, ends = episodes.lengths, np.cumsum(episodes.lengths)
+        episode = np.searchsorted(ends, early[0], side="right")
+        found = f"one at step {early[0] - ends[episode] + lengths[episode]} of {lengths[episode]}"
+        fix = "Keep only its last flag, or leave the marks out so that the flags divide episodes."
+        expected = "terminated or truncated at its last step only"
+        raise ValueError(mistake(f"episode {episodes.names[episode]!r}", expected, found, fix))
+
+
+def _split_at(
+    jumps: np.ndarray, fields: Fields, last: np.ndarray, order: np.ndarray | None
+) -> tuple[Fields, np.ndarray]:
+    """Ends an episode at each jump too. `order` gives the fields' rows in the log."""
+    row = jumps.argmax() if order is None else order[jumps].min()
+    found = f"{jumps.sum():,} such rows within episodes, from row {row} on"
+    fix = (
+        "Each now ends an episode. Mark those ends or, if the episodes do go on, add the "
+        "successors afterwards with steps.replace(next_observation=...)."
+    )
+    warn(mistake("next_observation", "an end wherever it is not the next row", found, fix))
+    last = last | jumps
+    if order is None:
+        return fields, last
+    # Episodes that shared an id go back to their places, in order of first appearance.
+    first = runs.preceding(last, True)
+    rows = np.argsort(order[first][np.cumsum(first) - 1], kind="stable")
+    return jax.tree.map(lambda x: take(x, rows), fields), last[rows]
 
 
 def _check_options(given: Fields, marks: Fields, episode_terminated: Any, with_final: bool) -> None:
@@ -79,6 +126,32 @@ def _one_a_step(reward: np.ndarray) -> np.ndarray:
     return as_vector(reward, "reward")
 
 
+def _as_columns(tree: PyTree, name: str, size: int, convert: Any) -> PyTree:
+    """`as_columns`, where any mapping counts as a dict: an HDF5 group, or an .npz file."""
+
+    def leaf(value: Any, path: str) -> PyTree:
+        if isinstance(value, Mapping):
+            return _as_columns(dict(value), path, size, convert)
+        return convert(value, path)
+
+    return as_columns(tree, name, (size,), leaf)
+
+
+def _count_rows(given: Fields, marks: Fields) -> int:
+    """The length of a log that has no rewards. Its observations may be more, so come last."""
+
+    def length(value: Any, _: str) -> int:
+        return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) else 0
+
+    for name in (*_END_FLAGS, "episode_starts", "episode_ids"):
+        if (column := (given | marks).get(name)) is not None:
+            return length(column, name)
+    for name in ("action", "next_observation", "extras", "info"):
+        if lengths := jax.tree.leaves(_as_columns(given[name], name, 0, length)):
+            return lengths[0]
+    return max(int(Column(marks["lengths"], "lengths").numbers(allow_nan=False).sum()), 0)
+
+
 def _columns(given: Fields, marks: Fields, reward_axes: int) -> Fields:
     """A `Column` in place of each leaf. All but the observation are as long as the reward."""
     columns: Fields = {"reward": Column(given["reward"], "reward")}
@@ -88,12 +161,12 @@ def _columns(given: Fields, marks: Fields, reward_axes: int) -> Fields:
         columns[name] = Column(np.zeros(size, bool) if value is None else value, name)
         if (found := len(as_vector(columns[name].cells, name))) != size:
             fix = "Pass flags, not indices."
-            raise ValueError(mistake(name, f"{size} flags, like reward", found, fix))
+            raise ValueError(mistake(name, f"{size} flags, like {OTHER_COLUMNS}", found, fix))
     for name in _TREES:
-        columns[name] = as_columns(given[name], name, (size,), Column)
+        columns[name] = _as_columns(given[name], name, size, Column)
         if name != "observation":
             cells = jax.tree.map(lambda column: column.cells, columns[name])
-            check_leading(cells, name, (size,), "reward")
+            check_leading(cells, name, (size,), OTHER_COLUMNS)
     return columns
 
 
@@ -113,7 +186,9 @@ def _with_a_step_a_row(columns: Fields, marks: Fields, with_final: bool) -> tupl
     else:
         done = columns["terminated"].flags() | columns["truncated"].flags()
         episodes = marking.by_starts(runs.preceding(done))
+        doubts.warn_of_repeated_flags(episodes.lengths)
     _check_observations(columns["observation"], episodes, with_final)
+    doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
     if with_final:
         if episodes.order is not None:
             fix = "Give every column a row for the final observation, or pass next_observation."
@@ -122,35 +197,48 @@ def _with_a_step_a_row(columns: Fields, marks: Fields, with_final: bool) -> tupl
         lengths = episodes.lengths
         rows = np.arange(lengths.sum()) + np.repeat(np.arange(len(lengths)), lengths)
         return _read(columns, None, rows, rows + 1), episodes
-    fields = _read(columns, episodes.order, episodes.order, None)
-    if not marks and fields["next_observation"] is not None:
-        check_successors(fields["observation"], fields["next_observation"])
-        jumps = marking.jumps(fields["observation"], fields["next_observation"], len(done)) & ~done
-        if jumps.any():
-            found = f"{jumps.sum():,} such rows with no flag, from row {jumps.argmax()} on"
-            fix = "Each now ends an episode, as truncated. To say where they end, pass truncated"
-            fix += " or episode_ids."
-            warn(mistake("next_observation", "an end wherever it is not the next row", found, fix))
-            episodes = marking.by_starts(runs.preceding(done | jumps))
-    return fields, episodes
+    return _read(columns, episodes.order, episodes.order, None), episodes
+
+
+def _first_rows(episodes: Grouping) -> np.ndarray:
+    """Where in the log each episode of two rows or more begins."""
+    places = (np.cumsum(episodes.lengths) - episodes.lengths)[episodes.lengths > 1]
+    return places if episodes.order is None else episodes.order[places]
+
+
+def _closing_rows(columns: Fields, blank: np.ndarray, done: np.ndarray) -> np.ndarray:
+    """Finds them in a log without marks: by a blank reward or, if there is none, by a flag."""
+    if blank[0] and not blank[-1]:
+        doubts.refuse_blank_first_rows(columns, np.zeros(1, int))
+    # The step before a closing row may be flagged as well.
+    closing = blank if blank.any() else done & ~runs.following(done)
+    if not closing[-1]:
+        expected = "a blank reward, like the other closing rows" if blank.any() else "an end flag"
+        fix = "Mark the episodes with episode_ids, episode_starts or lengths."
+        subject = f"row {len(blank) - 1}, the log's last"
+        raise ValueError(mistake(subject, expected, "none", _NO_CLOSING + fix))
+    return closing
 
 
 def _with_closing_rows(columns: Fields, marks: Fields) -> tuple[Fields, Grouping]:
     """Reads a log in which each episode closes with a row that holds only its final observation."""
     blank = columns["reward"].missing()
-    episodes = _marked(columns, marks, True) if marks else marking.by_starts(runs.preceding(blank))
+    flags = {name: columns[name].flags_or_blanks() for name in _END_FLAGS}
+    if marks:
+        episodes = _marked(columns, marks, True)
+    else:
+        done = flags["terminated"] | flags["truncated"]
+        episodes = marking.by_starts(runs.preceding(_closing_rows(columns, blank, done)))
+    doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
     order = np.arange(len(blank)) if episodes.order is None else episodes.order
     places = np.cumsum(episodes.lengths)[episodes.lengths > 0] - 1
     closing = order[places]
     # Many logs pad with zeros. Any other reward would be lost, and shows that the row is a step.
     filled = closing[~blank[closing]]
-    if not marks and filled.size:
-        fix = "Mark the episodes with episode_ids, episode_starts or lengths."
-        raise ValueError(mistake(f"reward at row {filled[0]}", "none", "one", _NO_CLOSING + fix))
     if (paid := filled[np.nonzero(columns["reward"].numbers(filled))[0]]).size:
         episode = np.flatnonzero(episodes.lengths)[np.argmax(closing == paid[0])]
         subject = f"reward at row {paid[0]}, the last of episode {episodes.names[episode]!r}"
-        fix = "If the row is a step, add a closing row or leave that option off."
+        fix = f"If the row is a step, add a closing row or leave that option off. {doubts.SHIFT}"
         found = columns["reward"].cells[paid[0]]
         raise ValueError(mistake(subject, "none, or 0", found, _NO_CLOSING + fix))
 
@@ -158,8 +246,7 @@ def _with_closing_rows(columns: Fields, marks: Fields) -> tuple[Fields, Grouping
     fields = _read(columns, order[steps], order[steps], order[steps + 1])
     for name in _END_FLAGS:  # Some logs put the end flag beside the final observation.
         flagged = np.zeros(len(order), bool)
-        present = closing[~columns[name].missing()[closing]]
-        flagged[present] = columns[name].flags(present)
+        flagged[closing] = flags[name][closing]
         fields[name] = fields[name] | flagged[order[steps + 1]]
     return fields, episodes._replace(lengths=np.maximum(episodes.lengths - 1, 0))
 
@@ -187,7 +274,7 @@ def _read(columns: Fields, rows: Any, observed: Any, successors: Any) -> Fields:
     fields["observation"] = read(columns["observation"], observed, True)
     fields["action"] = read(columns["action"], rows, True)
     # Logs often leave these blank where they mean nothing, as after a termination.
-    fields["extras"] = read(columns["extras"], rows, False)
+    fields |= {name: read(columns[name], rows, False) for name in ("extras", "info")}
     if successors is None:
         return fields | {"next_observation": read(columns["next_observation"], rows, False)}
     return fields | {"next_observation": read(columns["observation"], successors, False)}
