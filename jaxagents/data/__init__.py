@@ -5,7 +5,7 @@ from jaxagents.data.iterators.base import DatasetIterator
 from jaxagents.data.iterators.reading import dataset_iterator, get_next, has_next
 from jaxagents.data.iterators.shuffling import minibatches
 from jaxagents.data.minari.reading import from_minari, stream_minari
-from jaxagents.data.minari.writing import to_minari
+from jaxagents.data.minari.writing import MinariWriter, to_minari
 from jaxagents.replay.buffer import ReplayBuffer
 from jaxagents.replay.host import HostReplay
 from jaxagents.replay.ring import ReplayState
@@ -16,6 +16,7 @@ __all__ = [
     "ArrayDataset",
     "DatasetIterator",
     "HostReplay",
+    "MinariWriter",
     "ReplayBuffer",
     "ReplaySample",
     "ReplayState",

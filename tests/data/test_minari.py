@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.data.minari import draft
 from tests import oracles
 
 minari = pytest.importorskip("minari")
@@ -20,8 +21,12 @@ pytest.importorskip("h5py")
 spaces = pytest.importorskip("gymnasium.spaces")
 pytest.importorskip("pyarrow")
 pytest.importorskip("PIL")
+pytest.importorskip("filelock")
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
+pytestmark = [
+    pytest.mark.usefixtures("root"),
+    pytest.mark.filterwarnings("ignore::UserWarning:minari"),
+]
 formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 all_formats = pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
 OLD_MINARI = minari.__version__.startswith("0.5.")
@@ -30,12 +35,6 @@ SPECS = {
     "observation_spec": ja.specs.from_gymnasium(BOX),
     "action_spec": ja.specs.from_gymnasium(CHOICE),
 }
-
-
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    return tmp_path
 
 
 def buffer(length, seed=0, **changes):
@@ -306,6 +305,64 @@ def test_a_damaged_file_is_named(data_format, name, root):
     assert ja.data.to_minari(walk(2), "made-v0", **SPECS).total_steps == 2
 
 
+@all_formats
+@pytest.mark.parametrize("is_jpeg", [False, True])
+def test_images_load_where_the_metadata_does_not_say_how_they_are_stored(is_jpeg, data_format):
+    steps, specs = pictures((32, 32, 3))
+    made = ja.data.to_minari(steps, "a-v0", **specs, data_format=data_format, jpeg_encoding=is_jpeg)
+    due, path = ja.data.from_minari(made), made.storage.data_path / "metadata.json"
+    metadata = json.loads(path.read_text())
+    del metadata["jpeg_encoding"]
+    path.write_text(json.dumps(metadata))
+    for dataset in ("a-v0", minari.load_dataset("a-v0")):
+        assert_same(ja.data.from_minari(dataset), due)
+    longer = ja.data.to_minari(steps, "a-v0", **specs, append=True)
+    assert_same(ja.data.from_minari(longer)[2:].observation, due.observation)
+
+
+def test_infos_line_up_with_their_steps():
+    def infos(rows):
+        return {"arm": {"at": np.arange(rows)}, "won": np.arange(rows) == rows - 1}
+
+    # With the reset's info first, as Minari's collector has it, and without.
+    dataset = record([buffer(2, infos=infos(3)), buffer(3, infos=infos(3))])
+    assert ja.data.from_minari(dataset).info is None
+    steps = ja.data.from_minari(dataset, info=True)
+    assert steps.info["arm"]["at"].tolist() == [1, 2, 0, 1, 2]
+    assert steps.info["won"].tolist() == [0, 1, 0, 0, 1]
+    (chunk,) = ja.data.stream_minari(dataset, capacity=5, info=["won"])
+    assert_same(chunk.info, {"won": steps.info["won"]})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "keys", "cause"),
+    [
+        ({"note": ["a", "b"]}, {}, True, r"episode 0 .*infos\['note'\]: .*List the keys"),
+        ({"n": np.ones(2)}, {}, True, r"episode 1 .*infos\['n'\]: .*found none"),
+        ({"n": np.ones(2)}, {"n": np.ones(5)}, True, r"episode 1 .*infos\['n'\]: .*shape \(1,\)"),
+        ({"n": np.ones(2, int)}, {"n": np.full(2, 0.5)}, True, "episode 1 .*found 0.5"),
+        ({"n": np.ones(2)}, {}, ["m"], r"info: expected keys out of \['n'\], found 'm'"),
+        ({"n": np.ones(2)}, {}, "n", "info: expected a list of keys"),
+    ],
+)
+def test_infos_that_fit_no_array_are_named(first, second, keys, cause):
+    dataset = record([buffer(1, infos=first), buffer(1, infos=second)])
+    with pytest.raises((ValueError, TypeError), match=cause):
+        ja.data.from_minari(dataset, info=keys)
+
+
+@formats
+def test_observation_keys_leave_out_text(data_format):
+    seen = {"task": ["go", "stop"], "at": np.float32([[1, 2], [3, 4]])}
+    space = spaces.Dict(task=spaces.Text(5), at=BOX)
+    dataset = record([buffer(1, observations=seen)], data_format, space=space)
+    (chunk,) = ja.data.stream_minari(dataset, capacity=1, observation_keys=["at"])
+    for steps in (chunk, ja.data.from_minari(dataset, observation_keys=["at"])):
+        assert_same(steps.next_observation, {"at": seen["at"][1:]})
+    with pytest.raises(ValueError, match=r"observation_keys: .*'at'.*found 'image'"):
+        ja.data.from_minari(dataset, observation_keys=["image"])
+
+
 def test_an_interrupted_pass_is_not_taken_for_the_end(monkeypatch):
     dataset = record([buffer(2)] * 3)
     chunks = iter(ja.data.stream_minari(dataset, capacity=2))
@@ -447,14 +504,12 @@ def test_overwriting_is_asked_for_and_all_or_nothing(data_format, root, monkeypa
 
 def spoil(monkeypatch, damage):
     """Calls `damage(folder)` once a draft is complete, as a disk that fails silently would."""
-    storages = minari.dataset.minari_storage.MinariStorage
 
-    def update_metadata(storage, entries, real=storages.update_metadata):
-        real(storage, entries)
-        if "dataset_id" in entries:
-            damage(storage.data_path)
+    def flush(folder, real=draft.flush):
+        real(folder)
+        damage(folder)
 
-    monkeypatch.setattr(storages, "update_metadata", update_metadata)
+    monkeypatch.setattr(draft, "flush", flush)
 
 
 def swap(pattern, old, new):
@@ -473,14 +528,14 @@ def test_a_draft_that_reads_back_changed_replaces_nothing(data_format, root, mon
     ja.data.to_minari(walk(2), "old-v0", **SPECS)
     before, rows = files(root), f"**/*.{data_format}"
     damages = {
-        "episode 1: observations differ": swap(rows, seen[-1, 1].tobytes(), bytes(4)),
-        "episode 1: rewards differ": swap(rows, np.float32(0.123).tobytes(), bytes(4)),
+        "values differ": swap(rows, seen[-1, 1].tobytes(), bytes(4)),
+        "episodes' values differ": swap(rows, np.float32(0.123).tobytes(), bytes(4)),
         "total_episodes differs": swap("*.json", b'episodes": 2', b'episodes": 1'),
         "observation_space differs": swap("*.json", b"float32", b"float64"),
         "Cause: ": lambda folder: os.truncate(max(folder.glob(rows)), 100),
     }
     if data_format != "hdf5":
-        damages["episode 1: total_steps"] = swap("1/*.json", b'steps": 2', b'steps": 1')
+        damages["episode 1: its id or total_steps"] = swap("1/*.json", b'steps": 2', b'steps": 1')
     for cause, damage in damages.items():
         for name in ("old-v0", "lab/new-v0"):
             with (
@@ -502,7 +557,7 @@ def test_a_jpeg_that_still_decodes_is_found_changed(root, monkeypatch):
 
     steps, specs = pictures((32, 32))
     spoil(monkeypatch, damage)
-    with pytest.raises(OSError, match="episode 0: observations differ"):
+    with pytest.raises(OSError, match="values differ"):
         ja.data.to_minari(steps, "jpeg-v0", **specs, data_format="arrow", jpeg_encoding=True)
     assert not files(root)
 
@@ -556,11 +611,10 @@ def test_a_disk_without_room_is_refused(data_format, root, monkeypatch):
         monkeypatch.setattr(shutil, "disk_usage", lambda x: real(x)._replace(free=size - used()))
         return ja.data.to_minari(steps, "big-v0", **options, data_format=data_format)
 
-    # Parquet compresses, so its size shows only as it is written.
-    subject = "episode . of data set" if data_format == "parquet" else "] data set"
-    with pytest.raises(OSError, match=f"{subject} 'big-v0': expected .* bytes free") as caught:
-        write(seen.nbytes)
-    assert caught.value.errno == errno.ENOSPC and not files(root)
+    for size, subject in ((1000, "] data set"), (2 * seen.nbytes, "episode . of data set")):
+        with pytest.raises(OSError, match=f"{subject} 'big-v0': expected .* bytes free") as caught:
+            write(size)
+        assert caught.value.errno == errno.ENOSPC and not files(root)
     assert write(3 * seen.nbytes).total_steps == 200
 
 

@@ -1,9 +1,13 @@
-"""Writing a data set's files to a hidden folder, and checking that they read back."""
+"""Writing episodes to a hidden folder, and checking that they read back."""
 
 import errno
 import io
+import itertools
+import json
 import os
 import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,117 +17,150 @@ import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
-from jaxagents.data.minari.files import METADATA, EpisodeFiles, is_image
-from jaxagents.data.minari.runs import Runs
+from jaxagents.data.minari.files import HDF5, METADATA, EpisodeFiles, Storing, is_image
 from jaxagents.data.minari.spaces import map_space
+from jaxagents.history.fields import Fields
 
-_SPARE_BYTES = 2**20
-_HDF5_ARRAY_BYTES = 3 * 2**10  # HDF5's index and header for one array of one episode
-_ARROW_EPISODE_BYTES = 3 * 2**12  # a folder and two files, each of at least one block
-
-
-def write_draft(
-    minari: Any, folder: Path, dataset_id: str, runs: Runs, spaces: list[Any], **options: Any
-) -> None:
-    """Fills `folder` with the runs. If it returns, they were read back from there unchanged."""
-    name = f"data set {dataset_id!r}"
-    _require_room(folder.parent, name, _estimate_bytes(runs, spaces, **options))
-    storages = minari.dataset.minari_storage.MinariStorage
-    storages.new(folder, *spaces, **options)
-    # Reopened, to get the spaces as readers will see them: there every Discrete is int64.
-    storage = storages.read(folder)
-
-    def buffers() -> Iterator[Any]:
-        for episode in runs.episodes(storage.observation_space, storage.action_space):
-            # h5py can crash on a full disk, and others may be filling this one too.
-            size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(episode))
-            size *= 2 if storage.FORMAT == "hdf5" else 1  # HDF5 pads arrays to whole chunks.
-            _require_room(folder, f"episode {episode['id']} of {name}", size)
-            yield minari.data_collector.EpisodeBuffer(**episode)
-
-    # Arrow storage measures every file after each episode, in quadratic time. Once is enough.
-    storage.get_size = lambda: 0.0
-    storage.update_episodes(buffers())
-    del storage.get_size
-    added = {"dataset_id": dataset_id, "minari_version": minari.__version__}
-    added["dataset_size"] = storage.get_size()
-    storage.update_metadata(added)
-    _flush(folder)
-
-    counts = {"total_episodes": len(runs.lengths), "total_steps": int(runs.lengths.sum())}
-    described = map(minari.serialization.serialize_space, spaces)
-    due = dict(zip(("observation_space", "action_space"), described, strict=True))
-    try:
-        stored = storages.read_raw_metadata(folder)
-        _compare_metadata(METADATA, stored, due | options | counts | added)
-        _compare_episodes(storages.read(folder), dataset_id, runs)
-    except Exception as error:
-        message = (
-            f"The {name} did not read back as it was written, so nothing was created or replaced. "
-            "The disk may be full or failing: free some space and write it again."
-        )
-        # An unreadable file's error advises on stored data sets, so only its cause is quoted.
-        raise OSError(errno.EIO, f"{message} Cause: {error.__cause__ or error}") from error
+# HDF5 puts off some writes until its file is closed. It is closed often, with room kept for them.
+_EPISODES_AT_ONCE, _SPARE_BYTES = 16, 2**22
+_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
 
-def _estimate_bytes(runs: Runs, spaces: list[Any], data_format: str, jpeg_encoding: bool) -> int:
-    """Roughly the size of the files. Compressed data is left out, as its size is not known yet."""
+class Draft:
+    """A data set that Minari does not list, in `folder / "draft"`."""
 
-    def row_bytes(_: str, space: Any) -> int:
-        if jpeg_encoding and is_image(space):
-            return 0
-        return int(np.prod(space.shape)) * space.dtype.itemsize
+    def __init__(self, minari: Any, root: Path, dataset_id: str, storing: Storing) -> None:
+        self._minari, self.dataset_id, self.storing = minari, dataset_id, storing
+        require_room(root, f"data set {dataset_id!r}", 0)
+        # Beside the data sets, so that a rename can move it.
+        self.folder = Path(tempfile.mkdtemp(prefix=".writing-", dir=root))
+        self.data = self.folder / "draft" / "data"
+        self.episodes = self.steps = self._checksum = 0
+        self._is_torn = False  # Whether it may hold episodes of a `write` that failed.
+        try:
+            self._create()
+        except BaseException:
+            self.discard()
+            raise
 
-    observation, action = (jax.tree.leaves(map_space(row_bytes, space, "")) for space in spaces)
-    row = [*observation, *action, runs.reward_dtype.itemsize, 1, 1]
-    episodes, steps = len(runs.lengths), int(runs.lengths.sum())
-    arrays = 0 if data_format == "parquet" else steps * sum(row) + episodes * sum(observation)
-    overhead = len(row) * _HDF5_ARRAY_BYTES if data_format == "hdf5" else _ARROW_EPISODE_BYTES
-    return arrays + episodes * overhead
+    def write(self, episodes: Iterator[Fields]) -> None:
+        """Adds all of these or, if it fails, none."""
+        self._mend()
+        count, steps, checksum = self.episodes, self.steps, self._checksum
+
+        def buffer(episode: Fields) -> Any:
+            nonlocal count, steps, checksum
+            if self.storing.data_format != "hdf5":
+                # Minari cannot read an Arrow info of one number a step, unless it is a column.
+                episode["infos"] = jax.tree.map(_as_column, episode["infos"])
+            # h5py can crash on a full disk. It pads arrays, to twice their size at most.
+            size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode))
+            require_room(self.folder, f"episode {count} of data set {self.dataset_id!r}", size)
+            checksum = _checksum(self._as_read(episode), checksum)
+            count, steps = count + 1, steps + len(episode["rewards"])
+            return self._minari.data_collector.EpisodeBuffer(id=count - 1, **episode)
+
+        self._is_torn, buffers = True, map(buffer, episodes)
+        for first in buffers:
+            others = itertools.islice(buffers, _EPISODES_AT_ONCE - 1)
+            self._storage.update_episodes(itertools.chain([first], others))
+        self.episodes, self.steps, self._checksum, self._is_torn = count, steps, checksum, False
+
+    def finish(self, first_id: int) -> None:
+        """Numbers the episodes from `first_id`. If it returns, the disk gave them back whole."""
+        try:
+            self._mend()
+            if first_id:
+                ids = ({"id": first_id + number} for number in range(self.episodes))
+                self._storage.update_episode_metadata(ids, range(self.episodes))
+            size = float(type(self._storage).get_size(self._storage))
+            counts = {"total_episodes": self.episodes, "total_steps": self.steps}
+            metadata = self._metadata | counts | {"dataset_size": size}
+            (self.data / METADATA).write_text(json.dumps(metadata))
+            flush(self.data)
+            self._read_back(metadata, first_id)
+        except Exception as error:
+            message = (
+                f"The data set {self.dataset_id!r} did not read back as it was written, so nothing "
+                "was created or replaced. The disk may be full or failing: free some space and "
+                "write it again."
+            )
+            # An unreadable file's error advises on stored data sets, so only its cause is quoted.
+            raise OSError(errno.EIO, f"{message} Cause: {error.__cause__ or error}") from error
+
+    @property
+    def is_published(self) -> bool:
+        """Its metadata is the last thing to leave, so this holds even just after a Ctrl-C."""
+        return not (self.data / METADATA).exists()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _create(self) -> None:
+        storing, storages = self.storing, self._minari.dataset.minari_storage.MinariStorage
+        self.data.parent.mkdir()
+        options = {"data_format": storing.data_format, "jpeg_encoding": storing.jpeg_encoding}
+        names = {"dataset_id": self.dataset_id, "minari_version": self._minari.__version__}
+        self._storage = storages.new(self.data, *storing.spaces, storing.env_spec, **options)
+        self._storage.update_metadata(names)
+        self._metadata = storages.read_raw_metadata(self.data)
+        # Minari does two things after each episode that take quadratic time in all. It measures
+        # every file, and it counts HDF5's groups, one by one unless their order is tracked.
+        self._storage.get_size = lambda: 0.0
+        if storing.data_format == "hdf5":
+            open_hdf5(self.data / HDF5, "w").close()
+
+    def _mend(self) -> None:
+        """Takes out what a failed `write` left."""
+        if not self._is_torn:
+            return
+        if self.storing.data_format == "hdf5":
+            with open_hdf5(self.data / HDF5, "a") as file:
+                for number in range(self.episodes, len(file)):
+                    del file[f"episode_{number}"]
+        else:
+            remove_folders_from(self.data, self.episodes)
+        counts = {"total_episodes": self.episodes, "total_steps": self.steps}
+        (self.data / METADATA).write_text(json.dumps(self._metadata | counts))
+        self._is_torn = False
+
+    def _as_read(self, episode: Fields) -> Fields:
+        """The episode as Minari should give it back."""
+
+        def leaf(_: str, space: Any, rows: np.ndarray) -> np.ndarray:
+            return np.stack([_through_jpeg(x) for x in rows]) if is_image(space) else rows
+
+        if not self.storing.jpeg_encoding:
+            return episode
+        spaces = zip(("observations", "actions"), self.storing.spaces, strict=True)
+        return episode | {key: map_space(leaf, space, key, episode[key]) for key, space in spaces}
+
+    def _read_back(self, metadata: dict[str, Any], first_id: int) -> None:
+        storages = self._minari.dataset.minari_storage.MinariStorage
+        stored = storages.read_raw_metadata(self.data)
+        for key in metadata:
+            if stored.get(key) != metadata[key]:
+                raise ValueError(f"{METADATA}: {key} differs.")
+        files, ids = EpisodeFiles(storages.read(self.data), self.dataset_id), range(self.episodes)
+        checksum, read = 0, (get(np.array(ids)) for get in (files.episodes, files.metadata))
+        for number, episode, own in zip(ids, *read, strict=True):
+            if (own["id"], own["total_steps"]) != (first_id + number, len(episode["rewards"])):
+                raise ValueError(f"episode {number}: its id or total_steps differs.")
+            checksum = _checksum(episode, checksum)
+        if checksum != self._checksum:
+            raise ValueError("the episodes' values differ.")
 
 
-def _require_room(folder: Path, subject: str, size: int) -> None:
-    needed, free = size + _SPARE_BYTES, shutil.disk_usage(folder).free
-    if free < needed:
-        fix = (
-            "Nothing was created or replaced. Free some space, or point MINARI_DATASETS_PATH at "
-            "another disk."
-        )
-        raise OSError(errno.ENOSPC, mistake(subject, f"{needed:,} bytes free", f"{free:,}", fix))
+def _as_column(x: np.ndarray) -> np.ndarray:
+    return x[:, None] if x.ndim == 1 else x
 
 
-def _flush(folder: Path) -> None:
-    """Waits for the disk. Until then a write can still fail, while reading it back succeeds."""
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with Path(parent, name).open("rb+") as file:
-                os.fsync(file.fileno())
-
-
-def _compare_metadata(subject: str, stored: dict[str, Any], due: dict[str, Any]) -> None:
-    for key, value in due.items():
-        if stored.get(key) != value:
-            raise ValueError(f"{subject}: {key} differs.")
-
-
-def _compare_episodes(storage: Any, dataset_id: str, runs: Runs) -> None:
-    def compare(path: str, space: Any, stored: Any, due: np.ndarray) -> None:
-        if storage.jpeg_encoding and is_image(space):
-            due = np.stack([_through_jpeg(frame) for frame in due])
-        if not np.array_equal(stored, due, equal_nan=True):
-            raise ValueError(f"{path} differ.")
-
-    spaces = {"observations": storage.observation_space, "actions": storage.action_space}
-    files, ids = EpisodeFiles(storage, dataset_id), np.arange(len(runs.lengths))
-    for number, metadata in enumerate(files.metadata(ids)):
-        due = {"id": number, "total_steps": runs.lengths[number]}
-        _compare_metadata(f"episode {number}", metadata, due)
-    for stored, due in zip(files.episodes(ids), runs.episodes(*spaces.values()), strict=True):
-        subject = f"episode {due['id']}"
-        for key, space in spaces.items():
-            map_space(compare, space, f"{subject}: {key}", stored[key], due[key])
-        for key in ("rewards", "terminations", "truncations"):
-            compare(f"{subject}: {key}", None, stored[key], due[key])
+def _checksum(episode: Fields, so_far: int) -> int:
+    """It stands in for the episodes, which need not be kept until they are read back."""
+    for leaf in jax.tree.leaves([episode[key] for key in _ARRAYS]):
+        so_far = zlib.crc32(f"{leaf.dtype}{leaf.shape}".encode(), so_far)
+        so_far = zlib.crc32(leaf.tobytes(), so_far)
+    return so_far
 
 
 def _through_jpeg(frame: np.ndarray) -> np.ndarray:
@@ -131,3 +168,32 @@ def _through_jpeg(frame: np.ndarray) -> np.ndarray:
     image, encoded = import_optional("PIL.Image", "jpeg_encoding", "pillow"), io.BytesIO()
     image.fromarray(frame).save(encoded, format="JPEG")
     return np.asarray(image.open(encoded))
+
+
+def open_hdf5(path: Path, mode: str) -> Any:
+    return import_optional("h5py", "Minari's HDF5 format").File(path, mode, track_order=True)
+
+
+def remove_folders_from(data: Path, episode_id: int) -> None:
+    """Deletes the Arrow episodes from this id on, which the metadata does not count."""
+    end = next(n for n in itertools.count(episode_id) if not (data / str(n)).exists())
+    for number in reversed(range(episode_id, end)):  # So that a kill leaves no gap.
+        shutil.rmtree(data / str(number))
+
+
+def require_room(folder: Path, subject: str, size: int) -> None:
+    needed, free = size + _SPARE_BYTES, shutil.disk_usage(folder).free
+    if free < needed:
+        fix = (
+            "Nothing that was stored is harmed. Free some space, or point MINARI_DATASETS_PATH at "
+            "another disk."
+        )
+        raise OSError(errno.ENOSPC, mistake(subject, f"{needed:,} bytes free", f"{free:,}", fix))
+
+
+def flush(folder: Path) -> None:
+    """Waits for the disk. Until then a write can still fail, while reading it back succeeds."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with Path(parent, name).open("rb+") as file:
+                os.fsync(file.fileno())

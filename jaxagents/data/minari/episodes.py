@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxagents._core.checks import check_shape
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import mistake, named_leaves
 from jaxagents.data.minari.files import ARROW_STEPS, EpisodeFiles, damaged, open_dataset
 from jaxagents.data.minari.spaces import cast_real, map_space
 from jaxagents.history.fields import FIELDS, FLAGS, Fields
@@ -20,15 +20,28 @@ _TOO_WIDE = "If it needs 64 bits, turn them on: jax.config.update('jax_enable_x6
 class EpisodeReader:
     """The `ids` and `lengths` of a data set's episodes, and the means to read a range of them."""
 
-    def __init__(self, dataset: Any, purpose: str) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        purpose: str,
+        info: bool | Sequence[str],
+        observation_keys: Sequence[str] | None,
+    ) -> None:
         dataset = open_dataset(dataset, purpose)
         self.files = EpisodeFiles(dataset.storage, dataset.id)
         self.ids = np.array(dataset.episode_indices, np.int64)
         self._spaces = {"observations": dataset.observation_space, "actions": dataset.action_space}
+        if observation_keys is not None:
+            space = dataset.observation_space
+            keyed = space.spaces if isinstance(space, Mapping) else {}
+            kept = _pick(keyed, observation_keys, "observation_keys")
+            self._spaces["observations"] = type(space)(kept)
         # Looked up now, since a callback's thread may see another x64 setting.
         self._x64_off = jax.dtypes.canonicalize_dtype(np.float64) == np.float32
         self._warned = False
         self._row = self._example_row()
+        if info is not False:
+            self._row["info"] = self._example_info(info)
         self.lengths = np.fromiter(self.files.lengths(self.ids), np.int64)
         if self.lengths.sum() != dataset.total_steps:
             for number in range(len(self.ids)):  # Names the episode at fault, if there is one.
@@ -44,7 +57,7 @@ class EpisodeReader:
         """The episodes `ids[start:stop]` end to end, padded with zeros to `capacity` rows."""
         rows = jax.tree.map(lambda x: np.zeros((capacity, *x.shape), x.dtype), self._row)
         columns, end = jax.tree.leaves(rows), 0
-        stored = self.files.episodes(self.ids[start:stop])
+        stored = self._episodes(self.ids[start:stop])
         for episode, length in zip(stored, self.lengths[start:stop], strict=True):
             steps = self._steps(episode, int(length))
             if not self._warned and (nans := np.flatnonzero(np.isnan(steps["reward"]))).size:
@@ -61,6 +74,36 @@ class EpisodeReader:
             on_episode()
         return dict.fromkeys(FIELDS) | rows
 
+    def _episodes(self, ids: np.ndarray) -> Iterator[Fields]:
+        """The stored episodes, with only those keys of an observation that were asked for."""
+        space = self._spaces["observations"]
+        for episode in self.files.episodes(ids):
+            if isinstance(space, Mapping) and isinstance(seen := episode["observations"], Mapping):
+                episode["observations"] = {key: seen[key] for key in seen if key in space.spaces}
+            yield episode
+
+    def _example_info(self, keys: bool | Sequence[str]) -> Fields:
+        """The shapes and dtypes of one step's info, as the first episode has them."""
+        if not len(self.ids):
+            return {}
+        infos = next(self._episodes(self.ids[:1]))["infos"] or {}
+        infos = infos if keys is True else _pick(infos, keys, "info")
+        for path, leaf in named_leaves(infos, f"{self.files.subject(self.ids[0])}: infos"):
+            if np.asarray(leaf).dtype.kind not in "biuf" or not np.ndim(leaf):
+                found = f"{np.asarray(leaf).dtype} of shape {np.shape(leaf)}"
+                fix = "List the keys to load, as in info=['success']."
+                raise ValueError(mistake(path, "numbers for each step", found, fix))
+
+        def like(stored: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(stored.dtype)
+            return jax.ShapeDtypeStruct(self._info_rows(stored).shape[1:], dtype)
+
+        return jax.tree.map(like, infos)
+
+    def _info_rows(self, stored: Any) -> np.ndarray:
+        """In Arrow, an info of one number a step is written as a column."""
+        return np.asarray(stored) if self.files.is_hdf5 else _flat(np.asarray(stored))
+
     def _example_row(self) -> Fields:
         """The shapes and dtypes of a row: the spaces', with floats as wide as they are stored."""
 
@@ -75,7 +118,7 @@ class EpisodeReader:
         )
         for name, space in self._spaces.items():  # Refuses a space before Minari decodes it.
             map_space(leaf, space, f"{subject}: {name}")
-        first = [next(self.files.episodes(self.ids[:1]))] if len(self.ids) else []
+        first = [next(self._episodes(self.ids[:1]))] if len(self.ids) else []
         observation, action = (
             map_space(leaf, space, f"{subject}: {name}", *(episode[name] for episode in first))
             for name, space in self._spaces.items()
@@ -114,6 +157,18 @@ class EpisodeReader:
             check, path = functools.partial(column, count), f"{subject}: {name}"
             return map_space(check, self._spaces[name], path, episode[name], like)
 
+        def info(keys: tuple[Any, ...], like: Any) -> np.ndarray:
+            path, stored = f"{subject}: infos{jax.tree_util.keystr(keys)}", episode["infos"]
+            for key in keys:
+                if not isinstance(stored, Mapping) or key.key not in stored:
+                    fix = "List the keys that all episodes have, as in info=['success']."
+                    raise ValueError(mistake(path, "values, as in the first episode", "none", fix))
+                stored = stored[key.key]
+            rows = self._info_rows(stored)
+            # Minari's collector keeps the reset's info first, which belongs to no step.
+            rows = rows[1:] if rows.shape[:1] == (length + 1,) else rows
+            return column(length, path, None, rows, like)
+
         observations = columns("observations", self._row["observation"], length + 1)
         last = np.arange(length) == length - 1
         terminated, truncated = (
@@ -130,7 +185,17 @@ class EpisodeReader:
             "truncated": truncated | (last & ~terminated),
             "valid": True,
             "is_first": last[::-1],
+            "info": jax.tree.map_with_path(info, self._row.get("info")),
         }
+
+
+def _pick(nest: Mapping[str, Any], keys: Any, name: str) -> dict[str, Any]:
+    if not isinstance(keys, list | tuple) or not keys:
+        raise TypeError(mistake(name, "a list of keys", repr(keys)))
+    for key in keys:
+        if key not in nest:
+            raise ValueError(mistake(name, f"keys out of {list(nest)}", repr(key)))
+    return {key: nest[key] for key in keys}
 
 
 def _flat(stored: np.ndarray) -> np.ndarray:

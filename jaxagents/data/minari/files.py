@@ -4,20 +4,30 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
+from jaxagents.data.minari.spaces import leaf_pairs
 
 PACKAGE = "minari[hdf5,arrow,create]"
 # Arrow splits a table every 2**15 rows, and Minari 0.5 takes each piece for an episode.
 ARROW_STEPS = 2**15 - 1
 METADATA = "metadata.json"
-_HDF5 = "main_data.hdf5"
+HDF5 = "main_data.hdf5"
 # Opening an HDF5 file is slow, and keeping it open grows its cache.
 _HDF5_EPISODES = 64
+
+
+class Storing(NamedTuple):
+    """How a data set's episodes are written."""
+
+    spaces: list[Any]  # Of an observation and of an action.
+    env_spec: Any
+    data_format: str
+    jpeg_encoding: bool
 
 
 def is_image(space: Any) -> bool:
@@ -36,7 +46,7 @@ def open_dataset(dataset: Any, purpose: str) -> Any:
     """A `MinariDataset` from itself or from the id of a local one."""
     minari = import_optional("minari", purpose, PACKAGE)
     if isinstance(dataset, minari.MinariDataset):
-        return dataset
+        return _without_false_jpeg(minari, dataset)
     if not isinstance(dataset, str):
         fix = "To read a folder, pass minari.MinariDataset(folder / 'data')."
         found = type(dataset).__name__
@@ -46,15 +56,39 @@ def open_dataset(dataset: Any, purpose: str) -> Any:
         found = f"none named {dataset!r} in {minari.storage.get_dataset_path()}"
         fix = "Check the id and MINARI_DATASETS_PATH, or fetch it with minari.download_dataset."
         raise ValueError(mistake("dataset", "a local data set", found, fix))
-    subject = f"data set {dataset!r}"
+    return open_folder(minari, folder, dataset)
+
+
+def open_folder(minari: Any, folder: Path, dataset_id: str) -> Any:
+    """The `MinariDataset` whose files are in `folder`."""
+    subject = f"data set {dataset_id!r}"
     with _reading(subject, folder / METADATA):
         metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
         counts = {key: metadata[key] for key in ("total_episodes", "total_steps")}
-        lacks_rows = metadata["data_format"] == "hdf5" and not (folder / _HDF5).exists()
+        lacks_rows = metadata["data_format"] == "hdf5" and not (folder / HDF5).exists()
     for key in counts:
         _count(counts, key, subject, folder / METADATA)
-    with _reading(subject, folder / (_HDF5 if lacks_rows else METADATA)):
-        return minari.MinariDataset(folder)
+    with _reading(subject, folder / (HDF5 if lacks_rows else METADATA)):
+        dataset = minari.MinariDataset(folder)
+    return _without_false_jpeg(minari, dataset)
+
+
+def _without_false_jpeg(minari: Any, dataset: Any) -> Any:
+    """Minari takes images for JPEG if the metadata does not say, but its older ones are raw."""
+    storage = dataset.storage
+    if "jpeg_encoding" in storage.metadata or not len(dataset):
+        return dataset
+    spaces = dataset.observation_space, dataset.action_space
+    raw = type(storage)(storage.data_path, *spaces, jpeg_encoding=False)
+    try:
+        (episode,) = raw.get_episodes(dataset.episode_indices[:1].tolist())
+        stored = zip(spaces, (episode["observations"], episode["actions"]), strict=True)
+        images = [pair for each in stored for pair in leaf_pairs(*each) if is_image(pair[0])]
+    except Exception:  # JPEG bytes do not decode as arrays. Damage is named when it is read.
+        return dataset
+    if images and all(np.shape(rows)[1:] == space.shape for space, rows in images):
+        return minari.MinariDataset(raw, dataset.episode_indices)
+    return dataset
 
 
 class EpisodeFiles:
@@ -74,7 +108,7 @@ class EpisodeFiles:
         return bool(re.match(r"\D*0\.[0-5]\b", self.storage.metadata.get("minari_version", "0.0")))
 
     def rows_path(self, episode_id: int) -> Path:
-        return self.storage.data_path / (_HDF5 if self.is_hdf5 else str(episode_id))
+        return self.storage.data_path / (HDF5 if self.is_hdf5 else str(episode_id))
 
     def length_path(self, episode_id: int) -> Path:
         return self.rows_path(episode_id) / ("" if self.is_hdf5 else METADATA)

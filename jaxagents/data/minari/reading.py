@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import chex
@@ -22,22 +22,28 @@ if TYPE_CHECKING:
 _QUIET_SECONDS = 2.0  # A shorter load shows no progress bar.
 
 
-def from_minari(dataset: MinariDataset | str) -> Steps:
+def from_minari(
+    dataset: MinariDataset | str,
+    *,
+    info: bool | Sequence[str] = False,
+    observation_keys: Sequence[str] | None = None,
+) -> Steps:
     """Loads a data set as `[N]` steps with `next_observation`, episode after episode. Host only.
 
-    An episode that did not terminate is marked truncated. `infos` are not loaded. Values take
-    JAX's dtypes, so float64 is exact under x64 and rounded to float32 otherwise. NaN rewards are
-    kept, with a warning.
+    An episode that did not terminate is marked truncated. Values take JAX's dtypes, so float64 is
+    exact under x64 and rounded to float32 otherwise. NaN rewards are kept, with a warning.
 
     Args:
         dataset: A `MinariDataset`, filtered or split if you like, or the id of a local one.
             Nothing is ever downloaded.
+        info: Loads each step's info: all of it if True, or else these keys.
+        observation_keys: Loads only these keys of a dict observation.
 
     Raises:
         ValueError: A file is damaged, an episode disagrees with its metadata or its spaces, or a
             space is not numeric.
     """
-    episodes = EpisodeReader(dataset, "from_minari")
+    episodes = EpisodeReader(dataset, "from_minari", info, observation_keys)
     tqdm = import_optional("tqdm", "from_minari").tqdm
     count = len(episodes.ids)
     with tqdm(desc=episodes.files.name, total=count, unit="episode", delay=_QUIET_SECONDS) as bar:
@@ -46,7 +52,13 @@ def from_minari(dataset: MinariDataset | str) -> Steps:
     return Steps(**jax.device_put(fields))
 
 
-def stream_minari(dataset: MinariDataset | str, *, capacity: int) -> Iterable[Steps]:
+def stream_minari(
+    dataset: MinariDataset | str,
+    *,
+    capacity: int,
+    info: bool | Sequence[str] = False,
+    observation_keys: Sequence[str] | None = None,
+) -> Iterable[Steps]:
     """Reads a data set of any size as `[capacity]` chunks of whole episodes. Host only.
 
     Each chunk holds as many of the next episodes as fit, as `from_minari` would give them, and
@@ -56,9 +68,11 @@ def stream_minari(dataset: MinariDataset | str, *, capacity: int) -> Iterable[St
     Args:
         dataset: A `MinariDataset`, or the id of a local one.
         capacity: The rows in a chunk: at least the length of the longest episode.
+        info: As for `from_minari`.
+        observation_keys: As for `from_minari`.
     """
     capacity = static_int(capacity, "capacity", minimum=1)
-    episodes = EpisodeReader(dataset, "stream_minari")
+    episodes = EpisodeReader(dataset, "stream_minari", info, observation_keys)
     if episodes.lengths.max(initial=0) > capacity:
         longest = np.argmax(episodes.lengths)
         subject = episodes.files.subject(episodes.ids[longest])

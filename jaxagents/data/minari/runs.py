@@ -1,82 +1,188 @@
-"""Cutting `Steps` into the episodes that Minari stores, refusing what those cannot hold."""
+"""Joining rollouts into the episodes that Minari stores, refusing what those cannot hold."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import chex
 import jax
 import numpy as np
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.checks import check_like
+from jaxagents._core.errors import mistake, require_concrete
 from jaxagents._core.runs import preceding
-from jaxagents.data.minari.spaces import cast_real, map_space
-from jaxagents.history.fields import Fields, continues, mark_interrupted_ends, reward_shape_of
+from jaxagents._core.types import PyTree
+from jaxagents.data.minari.files import ARROW_STEPS, Storing
+from jaxagents.data.minari.spaces import cast_real, check_key, map_space
+from jaxagents.history.fields import Fields, reward_shape_of
 from jaxagents.history.steps import Steps, checked_steps, fields_of
 from jaxagents.specs.conformance import within
 from jaxagents.specs.conversions import from_gymnasium
 
 
-class Runs:
-    """The runs of `[T]` or `[T, B]` steps, lane after lane, on the host."""
+def storable(steps: Steps, purpose: str) -> Fields:
+    """The fields of `[T]` or `[T, B]` steps in NumPy, if Minari has a place for all of them."""
+    require_concrete(steps, purpose, "Return the steps from compiled code, and write them.")
+    fields = fields_of(checked_steps(steps, host=True))
+    if further := reward_shape_of(fields):
+        fix = "Minari stores no more. Pick or sum: steps.replace(reward=steps.reward[..., 0])."
+        found = f"rewards of shape {further}"
+        raise ValueError(mistake("steps.reward", "one number a step", found, fix))
+    if fields["next_observation"] is None:
+        fix = (
+            "Minari stores each episode's final observation. If that is unknown, "
+            "steps.with_successors() repeats a terminated row's own and drops other last rows."
+        )
+        raise ValueError(mistake("steps", "a next_observation", None, fix))
+    if jax.tree.leaves(fields["extras"]):
+        fix = "Move it into the info, or drop it: steps.replace(extras=None)."
+        raise ValueError(mistake("steps.extras", None, "arrays that would be lost", fix))
+    return jax.device_get(fields | {"info": _info(fields["info"], "steps.info")})
 
-    def __init__(self, steps: Steps) -> None:
-        fields = fields_of(checked_steps(steps))
-        if further := reward_shape_of(fields):
-            fix = "Minari stores no more. Pick or sum: steps.replace(reward=steps.reward[..., 0])."
-            found = f"rewards of shape {further}"
-            raise ValueError(mistake("steps.reward", "one number a step", found, fix))
-        if fields["next_observation"] is None:
-            fix = (
-                "Minari stores each episode's final observation. If that is unknown, "
-                "steps.with_successors() puts zeros after a termination and drops other last rows."
-            )
-            raise ValueError(mistake("steps", "a next_observation", None, fix))
-        for name in ("extras", "info"):
-            if jax.tree.leaves(fields[name]):
-                fix = f"Move it into the observation, or drop it: steps.replace({name}=None)."
-                found = "arrays that would be lost"
-                raise ValueError(mistake(f"steps.{name}", None, found, fix))
-        self.reward_dtype = np.dtype(np.float32 if fields["reward"].dtype == np.float32 else float)
-        self._has_lanes = fields["reward"].ndim == 2
-        fields = jax.device_get(fields)
-        if not self._has_lanes:
+
+def _info(tree: PyTree, path: str) -> dict[str, Any]:
+    """Nested dicts of arrays, which is all that Minari gives back as it was."""
+    if not jax.tree.leaves(tree):
+        return {}
+    if not isinstance(tree, Mapping):
+        fix = "Name its parts, as in {'success': x}, or drop it: steps.replace(info=None)."
+        raise ValueError(mistake(path, "a dict", type(tree).__name__, fix))
+    info = {}
+    for key, value in tree.items():
+        check_key(key, path)
+        name = f"{path}[{key!r}]"
+        if not isinstance(value, jax.Array | np.ndarray):
+            info |= {key: inner} if (inner := _info(value, name)) else {}
+        elif 0 in value.shape[1:] or not np.isdtype(_plain(value.dtype), _REAL):
+            found = f"{value.dtype}{list(value.shape)}"
+            raise ValueError(mistake(name, "real numbers", found, "Convert it, or leave it out."))
+        else:
+            info[key] = np.asarray(value, _plain(value.dtype))
+    return info
+
+
+_REAL = ("bool", "integral", "real floating")
+
+
+def _plain(dtype: Any) -> np.dtype:
+    """Neither HDF5 nor Parquet has every narrow float. What is no number becomes an object."""
+    if jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize < 4:
+        return np.dtype(np.float32)
+    return dtype if isinstance(dtype, np.dtype) and dtype.kind != "V" else np.dtype(object)
+
+
+class Joiner:
+    """Cuts each lane into episodes, and holds the pieces of those that have not ended.
+
+    A piece is some consecutive steps of one episode, under the names of Minari's `EpisodeBuffer`.
+    """
+
+    def __init__(self, storing: Storing) -> None:
+        self._storing = storing
+        self._specs = [from_gymnasium(space) for space in storing.spaces]
+        self._first: Fields | None = None  # The flags and info of the first rollout, with no rows.
+        # For each lane in mid-episode, its pieces. There are none if its start was not seen.
+        self._held: dict[int, list[Fields]] = {}
+        self.dropped = 0
+
+    def episodes(self, fields: Fields, first_id: int) -> Iterator[Fields]:
+        """The episodes that these rows end, lane after lane.
+
+        The rows count as taken only once the iterator is exhausted, so a failure changes nothing.
+        """
+        has_lanes = fields["valid"].ndim == 2
+        if not has_lanes:
             fields = jax.tree.map(lambda x: x[:, None], fields)
-        self._fields = mark_interrupted_ends(fields)
-        valid, goes_on = fields["valid"], continues(fields)
-        self._lanes, self._starts = np.nonzero((valid & ~preceding(goes_on, False)).T)
-        ends = np.nonzero((valid & ~goes_on).T)[1] + 1
-        chex.assert_equal_shape([self._starts, ends])
-        self.lengths = ends - self._starts
-        if not len(self.lengths):
-            raise ValueError(mistake("steps", "at least one valid row", "none"))
+        first = self._like_first(fields)
+        held, dropped, number = dict(self._held), self.dropped, first_id
+        for lane in range(fields["valid"].shape[1]):
+            column = jax.tree.map(operator.itemgetter((slice(None), lane)), fields)
+            for rows, is_last in _cuts(column):
+                name = f"episode {number} (from row {rows[0]}{f' of lane {lane}' * has_lanes})"
+                piece, pieces = self._piece(column, rows, name), held.pop(lane, None)
+                marked = column["is_first"] is not None and column["is_first"][rows[0]]
+                if pieces is not None and (marked or (pieces and not _follows(pieces[-1], piece))):
+                    pieces, dropped = None, dropped + 1
+                if pieces is None:
+                    pieces = [piece] if marked or column["is_first"] is None else []
+                elif pieces:
+                    pieces = [*pieces, piece]
+                self._check_length(pieces, name)
+                if is_last and not (piece["terminations"][-1] or piece["truncations"][-1]):
+                    held[lane] = pieces
+                elif pieces:
+                    yield _joined(pieces)
+                    number += 1
+                else:
+                    dropped += 1
+        self._first, self._held, self.dropped = first, held, dropped
 
-    def subject(self, number: int) -> str:
-        """A run as errors name it: by the id that it would get, and by where it lies."""
-        lane = f" of lane {self._lanes[number]}" * self._has_lanes
-        return f"episode {number} (from row {self._starts[number]}{lane})"
+    def drop_held(self) -> None:
+        """Gives up on the episodes that have not ended."""
+        self._held, self.dropped = {}, self.dropped + len(self._held)
 
-    def episodes(self, observation_space: Any, action_space: Any) -> Iterator[Fields]:
-        """Each run as the arguments of Minari's `EpisodeBuffer`, in the dtypes of the spaces."""
-        observation_spec, action_spec = map(from_gymnasium, (observation_space, action_space))
-        for number, (lane, start) in enumerate(zip(self._lanes, self._starts, strict=True)):
-            rows = slice(start, start + self.lengths[number])
-            run = jax.tree.map(operator.itemgetter((rows, lane)), self._fields)
-            name = self.subject(number)
-            observations = observation_spec, run["observation"], run["next_observation"]
-            actions = action_spec, run["action"]
-            reward = cast_real(run["reward"], self.reward_dtype, f"{name}: reward", "Rescale it.")
-            yield {
-                "id": number,
-                "observations": map_space(
-                    _with_final, observation_space, f"{name}: observation", *observations
-                ),
-                "actions": map_space(_in_space, action_space, f"{name}: action", *actions),
-                "rewards": reward,
-                "terminations": run["terminated"],
-                "truncations": run["truncated"],
-                "infos": {},
-            }
+    def _like_first(self, fields: Fields) -> Fields:
+        given = jax.tree.map(lambda x: x[:0].copy(), {k: fields[k] for k in ("valid", "info")})
+        first = self._first or given
+        lanes, due = given["valid"].shape[1], first["valid"].shape[1]
+        if lanes != due:
+            fix = "Episodes are joined lane by lane. For other lanes, append with another writer."
+            raise ValueError(mistake("steps", f"{due} lanes, like the first ones", lanes, fix))
+        check_like(given["info"], "steps.info", first["info"], "the first steps'", outer_rank=2)
+        return first
+
+    def _check_length(self, pieces: list[Fields], name: str) -> None:
+        data_format = self._storing.data_format
+        if data_format != "hdf5" and (size := sum(len(x["rewards"]) for x in pieces)) > ARROW_STEPS:
+            fix = f"Minari 0.5 misreads longer {data_format} episodes: pass data_format='hdf5'."
+            raise ValueError(mistake(name, f"at most {ARROW_STEPS:,} steps", size, fix))
+
+    def _piece(self, column: Fields, rows: np.ndarray, name: str) -> Fields:
+        """A checked copy of these rows, in the dtypes of the spaces."""
+        run = jax.tree.map(lambda x: x[rows], column)
+        observation_space, action_space = self._storing.spaces
+        observations = self._specs[0], run["observation"], run["next_observation"]
+        actions = self._specs[1], run["action"]
+        reward_dtype = np.float32 if run["reward"].dtype == np.float32 else np.float64
+        return {
+            "observations": map_space(
+                _with_final, observation_space, f"{name}: observation", *observations
+            ),
+            "actions": map_space(_in_space, action_space, f"{name}: action", *actions),
+            "rewards": cast_real(run["reward"], reward_dtype, f"{name}: reward", "Rescale it."),
+            "terminations": run["terminated"],
+            "truncations": run["truncated"],
+            "infos": run["info"],
+        }
+
+
+def _cuts(column: Fields) -> Iterator[tuple[np.ndarray, bool]]:
+    """One lane's valid rows, cut after each end and before each start; and which cut is last."""
+    rows = np.flatnonzero(column["valid"])
+    opens = preceding((column["terminated"] | column["truncated"])[rows], False)
+    if column["is_first"] is not None:
+        opens |= column["is_first"][rows]
+    for cut in np.split(rows, np.flatnonzero(opens)):
+        if len(cut):
+            yield cut, cut[-1] == rows[-1]
+
+
+def _follows(earlier: Fields, later: Fields) -> bool:
+    """Whether `later` starts from where `earlier` led. It does not if a rollout was skipped."""
+    pairs = zip(*(jax.tree.leaves(x["observations"]) for x in (earlier, later)), strict=True)
+    return all(np.array_equal(a[-1], b[0], equal_nan=True) for a, b in pairs)
+
+
+def _joined(pieces: list[Fields]) -> Fields:
+    # Each piece but the last ends with the observation that the next one begins with.
+    earlier = [
+        piece | {"observations": jax.tree.map(lambda x: x[:-1], piece["observations"])}
+        for piece in pieces[:-1]
+    ]
+    episode = jax.tree.map(lambda *x: np.concatenate(x), *earlier, pieces[-1])
+    episode["truncations"][-1] |= not episode["terminations"][-1]
+    # Minari keeps the reset's info before those of the steps. `Steps` have none.
+    episode["infos"] = jax.tree.map(lambda x: np.insert(x, 0, 0, axis=0), episode["infos"])
+    return episode
 
 
 def _in_space(path: str, space: Any, spec: Any, rows: Any) -> np.ndarray:

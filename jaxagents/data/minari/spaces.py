@@ -1,6 +1,6 @@
 """Walking a Gymnasium space beside the arrays that it describes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTre
         return function(path, space, *trees)
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         expected = "a Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of them"
-        fix = "Arrays cannot hold it: record it as numbers."
+        fix = "Arrays cannot hold it: record it as numbers, or read the rest with observation_keys."
         raise ValueError(mistake(path, expected, f"a {type(space).__name__} space", fix))
     keys = _keys(space.spaces)
     for tree in trees:
@@ -31,10 +31,25 @@ def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTre
     return children if isinstance(space, spaces.Dict) else tuple(children.values())
 
 
+def leaf_pairs(space: Any, tree: PyTree) -> Iterator[tuple[Any, Any]]:
+    """Each innermost space, numeric or not, with its part of `tree`."""
+    if keys := _keys(getattr(space, "spaces", None)):
+        for key in keys:
+            yield from leaf_pairs(space[key], tree[key])
+    else:
+        yield space, tree
+
+
 def _keys(nest: Any) -> list[Any]:
     if isinstance(nest, Mapping):
         return list(nest)
     return list(range(len(nest))) if isinstance(nest, tuple | list) else []
+
+
+def check_key(key: Any, name: str) -> None:
+    """Refuses a dict key that would not come back: JSON makes it a string, and HDF5 a path."""
+    if not isinstance(key, str) or "/" in key or key in ("", "."):
+        raise ValueError(mistake(name, "keys that are names, without '/'", repr(key), "Rename it."))
 
 
 def cast_real(x: np.ndarray, dtype: Any, path: str, fix: str, rounds: bool = False) -> np.ndarray:

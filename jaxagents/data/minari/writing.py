@@ -1,31 +1,173 @@
-"""`Steps` as a Minari data set, which appears whole or not at all."""
+"""`Steps` as a Minari data set, in which episodes appear whole or not at all."""
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
 
-import jax
-import numpy as np
-
-from jaxagents._core.errors import mistake, named_leaves, require_concrete
+from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
+from jaxagents._core.runs import preceding
 from jaxagents._core.types import PyTree
-from jaxagents.data.minari.draft import write_draft
-from jaxagents.data.minari.files import ARROW_STEPS, METADATA, PACKAGE, is_image
-from jaxagents.data.minari.runs import Runs
-from jaxagents.data.minari.spaces import map_space
+from jaxagents.data.minari import publishing
+from jaxagents.data.minari.draft import Draft
+from jaxagents.data.minari.files import METADATA, PACKAGE, open_folder
+from jaxagents.data.minari.options import DataFormat, check_appendable, settle
+from jaxagents.data.minari.runs import Joiner, storable
+from jaxagents.history.fields import continues, mark_interrupted_ends
 from jaxagents.history.steps import Steps
-from jaxagents.specs.conversions import to_gymnasium
-from jaxagents.specs.nests import is_spec, named_specs
 
 if TYPE_CHECKING:
     from minari import MinariDataset
 
-DataFormat = Literal["hdf5", "arrow", "parquet"]
-_JPEG_SIDE = 65_500  # The longest that libjpeg takes.
+
+class MinariWriter:
+    """Records rollout after rollout as the episodes of a local data set. Host only.
+
+    Episodes that span rollouts are joined, and each goes to a hidden folder as it ends. They
+    appear in the data set at `flush` or `close`, once they have been read back and found equal.
+    Leaving a `with` block closes the writer, even through an error.
+
+    Args:
+        dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
+        observation_spec: Specs of one observation, nested in dicts and tuples.
+        action_spec: The same for one action.
+        env: A Gymnasium environment, its id or its spec, for Minari's `recover_environment`.
+        append: Add to the data set that has this id, if there is one.
+        overwrite: Replace it.
+        data_format: `"hdf5"`, or `"arrow"` or `"parquet"` for episodes of up to 32,767 steps. By
+            default that of the data set that is added to, or else `"hdf5"`.
+        jpeg_encoding: Store uint8 images of 32 by 32 and up as JPEG, which changes their pixels.
+            By default as in the data set that is added to, or else not.
+    """
+
+    def __init__(
+        self,
+        dataset_id: str,
+        *,
+        observation_spec: PyTree,
+        action_spec: PyTree,
+        env: Any = None,
+        append: bool = False,
+        overwrite: bool = False,
+        data_format: DataFormat | None = None,
+        jpeg_encoding: bool | None = None,
+    ) -> None:
+        self._minari = import_optional("minari", "Writing a Minari data set", PACKAGE)
+        self._locks = import_optional("filelock", "Writing a Minari data set")
+        jpeg = False if jpeg_encoding is None else jpeg_encoding
+        for name, flag in {"append": append, "overwrite": overwrite, "jpeg_encoding": jpeg}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(mistake(name, "True or False", repr(flag)))
+        if append and overwrite:
+            raise ValueError(mistake("MinariWriter", "append or overwrite", "both"))
+        self._root = self._minari.storage.get_dataset_path().absolute()
+        _check_id(self._minari, self._root, dataset_id, may_exist=append or overwrite)
+        self._id, self._appends, self._overwrites = dataset_id, append, overwrite
+        specs, existing = (observation_spec, action_spec), self._existing()
+        self._storing = settle(self._minari, specs, env, data_format, jpeg_encoding, existing)
+        self._joiner = Joiner(self._storing)
+        self._draft: Draft | None = None
+        self._published, self._is_closed = 0, False
+
+    @property
+    def num_episodes(self) -> int:
+        """The whole episodes that this writer has been given."""
+        return self._published + (self._draft.episodes if self._draft else 0)
+
+    @property
+    def num_dropped(self) -> int:
+        """The episodes whose start or end it did not see. `close` adds those still under way."""
+        return self._joiner.dropped
+
+    def add(self, steps: Steps) -> None:
+        """Takes the next `[T]` or `[T, B]` steps or, if it raises an error, none of them.
+
+        They need a `next_observation`, and may have an `info` of nested dicts, but no `extras`.
+        """
+        if self._is_closed:
+            fix = "Open another with append=True."
+            raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
+        episodes = self._joiner.episodes(storable(steps, "MinariWriter.add"), self.num_episodes)
+        if self._draft is None:
+            self._draft = Draft(self._minari, self._root, self._id, self._storing)
+        self._draft.write(episodes)
+
+    def flush(self) -> None:
+        """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
+        draft = self._draft
+        if draft is None or not draft.episodes:
+            return
+        try:
+            if self._appends:
+                self._append(draft)
+            else:
+                publishing.create(self._minari, draft, self._root, self._overwrites)
+        finally:
+            if draft.is_published:
+                self._published, self._appends = self._published + draft.episodes, True
+                self._overwrites = False
+                self._discard()
+
+    def close(self) -> MinariDataset:
+        """Flushes, drops the unfinished episodes, and returns the data set.
+
+        Raises:
+            OSError: The disk has too little room, or did not keep what was written. The episodes
+                stay in their hidden folder, and `close` may be tried again.
+            ValueError: No episode ended, so there is no data set.
+        """
+        self._close()
+        if (dataset := self._existing()) is None:
+            found = f"none, and {self.num_dropped} without a start or an end"
+            fix = "Record for longer or, to store each run as it is, use to_minari."
+            raise ValueError(mistake(f"data set {self._id!r}", "a whole episode", found, fix))
+        return dataset
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        if self._overwrites and (self._root / self._id).exists():
+            self._discard()  # Half a recording must not replace a whole one.
+        self._close()
+
+    def _append(self, draft: Draft) -> None:
+        with self._locks.FileLock(self._root / f".{self._id.replace('/', '.')}.lock"):
+            if (existing := self._existing()) is None:
+                publishing.create(self._minari, draft, self._root, overwrite=False)
+            else:
+                check_appendable(self._storing, existing)  # Another writer may have made it.
+                publishing.append(draft, existing.storage.data_path)
+
+    def _close(self) -> None:
+        self._is_closed = True
+        self._joiner.drop_held()
+        try:
+            self.flush()
+        except Exception as error:
+            if self._draft is not None:
+                error.add_note(f"The new episodes are kept in {self._draft.data}.")
+            raise
+        self._discard()
+
+    def _discard(self) -> None:
+        if self._draft is not None:
+            self._draft.discard()
+            self._draft = None
+
+    def _existing(self) -> Any:
+        """The data set that the next episodes are added to, or None."""
+        data = self._root / self._id / "data"
+        return (
+            open_folder(self._minari, data, self._id) if self._appends and data.exists() else None
+        )
 
 
 def to_minari(
@@ -34,136 +176,54 @@ def to_minari(
     *,
     observation_spec: PyTree,
     action_spec: PyTree,
-    data_format: DataFormat = "hdf5",
-    jpeg_encoding: bool = False,
+    data_format: DataFormat | None = None,
+    jpeg_encoding: bool | None = None,
     overwrite: bool = False,
+    env: Any = None,
+    append: bool = False,
 ) -> MinariDataset:
-    """Writes each run as an episode of a new local data set, and returns that. Host only.
+    """Writes each run as an episode, with one use of a `MinariWriter`, whose options it takes.
 
-    Runs go lane after lane, and one that did not terminate is marked truncated. The data set
-    appears only once it has been read back and found equal. A call that fails leaves no new data
-    set, and any old one as it was.
-
-    Args:
-        steps: `[T]` or `[T, B]` steps with `next_observation`, and without `extras` or `info`.
-        dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
-        observation_spec: Specs of one observation, nested in dicts and tuples.
-        action_spec: The same for one action.
-        data_format: `"hdf5"`, or `"arrow"` or `"parquet"` for episodes of up to 32,767 steps.
-        jpeg_encoding: Store uint8 images of 32 by 32 and up as JPEG, which changes their pixels.
-            They must be shaped `[H, W]` or `[H, W, 3]`.
-        overwrite: Replace a data set that has this id.
+    Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
+    leaves no new data set, and any old one as it was. Host only.
 
     Raises:
         OSError: The disk has too little room, or did not keep what was written.
     """
-    minari = import_optional("minari", "to_minari", PACKAGE)
-    require_concrete(steps, "to_minari", "Return the steps from compiled code, and write them.")
-    if data_format not in get_args(DataFormat):
-        raise ValueError(
-            mistake("data_format", f"one of {get_args(DataFormat)}", repr(data_format))
-        )
-    for name, flag in (("jpeg_encoding", jpeg_encoding), ("overwrite", overwrite)):
-        if not isinstance(flag, bool):
-            raise TypeError(mistake(name, "True or False", repr(flag)))
-    target = _target(minari, dataset_id, overwrite)
-    specs = {"observation_spec": observation_spec, "action_spec": action_spec}
-    spaces = [_space(spec, name, data_format) for name, spec in specs.items()]
-    if jpeg_encoding:
-        _check_jpeg(spaces[0], "observation_spec", takes_images=True)
-        # Arrow storage pads the actions to the observations' length, but forgets JPEG ones.
-        _check_jpeg(spaces[1], "action_spec", takes_images=data_format == "hdf5")
-    runs = Runs(steps)
-    if data_format != "hdf5" and runs.lengths.max() > ARROW_STEPS:
-        subject, found = runs.subject(int(np.argmax(runs.lengths))), runs.lengths.max()
-        fix = f"Minari 0.5 misreads longer {data_format} episodes: pass data_format='hdf5'."
-        raise ValueError(mistake(subject, f"at most {ARROW_STEPS:,} steps", found, fix))
-
-    # Beside the data sets, so that a rename can move it; hidden, so that Minari never lists it.
-    root = minari.storage.get_dataset_path().absolute()
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=root) as folder:
-        draft = Path(folder, "draft")
-        draft.mkdir()
-        options = {"data_format": data_format, "jpeg_encoding": jpeg_encoding}
-        write_draft(minari, draft / "data", dataset_id, runs, spaces, **options)
-        _create_namespaces(minari, root, dataset_id, Path(folder))
-        if overwrite and target.exists():
-            _replace(target, draft)
-        else:
-            draft.rename(target)  # Fails if another writer got there first.
-    return minari.MinariDataset(target / "data")
+    writer = MinariWriter(
+        dataset_id,
+        observation_spec=observation_spec,
+        action_spec=action_spec,
+        env=env,
+        append=append,
+        overwrite=overwrite,
+        data_format=data_format,
+        jpeg_encoding=jpeg_encoding,
+    )
+    fields = storable(steps, "to_minari")
+    if not fields["valid"].any():
+        raise ValueError(mistake("steps", "at least one valid row", "none"))
+    starts = fields["valid"] & ~preceding(continues(fields), False)
+    try:
+        writer.add(Steps._unchecked(mark_interrupted_ends(fields) | {"is_first": starts}))
+        writer.flush()
+    finally:
+        writer._discard()  # The caller still has the steps.
+    return writer.close()
 
 
-def _target(minari: Any, dataset_id: str, overwrite: bool) -> Path:
-    """The folder of the data set, if it may be written."""
+def _check_id(minari: Any, root: Path, dataset_id: str, may_exist: bool) -> None:
     if not isinstance(dataset_id, str):
         raise TypeError(mistake("dataset_id", "a string", type(dataset_id).__name__))
     match = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(dataset_id)
     if not match or match["version"] is None or "//" in dataset_id:
         expected = "an id such as 'expert-v0' or 'cartpole/expert-v0'"
         raise ValueError(mistake("dataset_id", expected, repr(dataset_id)))
-    target: Path = minari.storage.get_dataset_path(dataset_id).absolute()
+    target = root / dataset_id
     if target.exists() and not (target / "data" / METADATA).exists():
         found = f"{target}, which is not a data set"
         raise ValueError(mistake("dataset_id", "a free id", found, "Choose another."))
-    if target.exists() and not overwrite:
-        fix = "Choose another, or pass overwrite=True."
+    if target.exists() and not may_exist:
+        fix = "Choose another, or pass append=True or overwrite=True."
         found = f"{dataset_id!r}, which already exists"
         raise ValueError(mistake("dataset_id", "a free id", found, fix))
-    return target
-
-
-def _space(spec: PyTree, name: str, data_format: str) -> Any:
-    named_specs(spec, name)
-    for subject, leaf in named_leaves(spec, name, lambda x: is_spec(x) or x in ({}, (), [])):
-        # Arrow cannot count the rows of nothing, and on an empty array it crashes the process.
-        if data_format != "hdf5" and (not is_spec(leaf) or 0 in leaf.shape):
-            fix = "Leave it out, or pass data_format='hdf5'."
-            raise ValueError(mistake(subject, "at least one element", leaf, fix))
-    for path, _ in jax.tree.leaves_with_path(spec, is_leaf=is_spec):
-        for key in (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)):
-            # JSON turns keys into strings, and HDF5 reads them as paths.
-            if not isinstance(key, str) or "/" in key or key in ("", "."):
-                expected = "keys that are names, without '/'"
-                raise ValueError(mistake(name, expected, repr(key), "Rename it."))
-    return to_gymnasium(spec)
-
-
-def _check_jpeg(space: Any, name: str, takes_images: bool) -> None:
-    """Refuses what Minari would take for an image, and then fail to encode."""
-
-    def check(path: str, leaf: Any) -> None:
-        if not is_image(leaf):
-            return
-        if leaf.shape[2:] not in ((), (3,)) or max(leaf.shape) > _JPEG_SIDE:
-            expected = f"an image [H, W] or [H, W, 3] of at most {_JPEG_SIDE:,} a side"
-            fix = "JPEG holds no other: reshape it, or pass jpeg_encoding=False."
-            raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
-        if not takes_images:
-            fix = "Only HDF5 encodes those: pass data_format='hdf5' or jpeg_encoding=False."
-            raise ValueError(mistake(path, "no image as an action", f"shape {leaf.shape}", fix))
-
-    map_space(check, space, name)
-
-
-def _create_namespaces(minari: Any, root: Path, dataset_id: str, scratch: Path) -> None:
-    """Marks each parent folder as a namespace. On a full disk, Minari's call leaves a bad file."""
-    for namespace in reversed(Path(dataset_id).parents[:-1]):
-        marker = root / namespace / minari.namespace.NAMESPACE_METADATA_FILENAME
-        if not marker.exists():
-            (scratch / marker.name).write_text("{}")
-            marker.parent.mkdir(exist_ok=True)
-            (scratch / marker.name).replace(marker)
-
-
-def _replace(target: Path, draft: Path) -> None:
-    """Swaps folders. The old one waits outside the temporary folder, which is always deleted."""
-    aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=target.parent))
-    old = aside / target.name
-    try:
-        target.rename(old)
-        draft.rename(target)
-    finally:
-        if not target.exists():
-            old.rename(target)
-        shutil.rmtree(aside)
