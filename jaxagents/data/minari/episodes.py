@@ -33,9 +33,9 @@ class EpisodeReader:
         self._spaces = {"observations": dataset.observation_space, "actions": dataset.action_space}
         if observation_keys is not None:
             space = dataset.observation_space
-            keyed = space.spaces if isinstance(space, Mapping) else {}
+            keyed = dict(space) if isinstance(space, Mapping) else {}
             kept = _pick(keyed, observation_keys, "observation_keys")
-            self._spaces["observations"] = type(space)(kept)
+            self._spaces["observations"] = type(dataset.observation_space)(kept)
         # Looked up now, since a callback's thread may see another x64 setting.
         self._x64_off = jax.dtypes.canonicalize_dtype(np.float64) == np.float32
         self._warned = False
@@ -79,7 +79,7 @@ class EpisodeReader:
         space = self._spaces["observations"]
         for episode in self.files.episodes(ids):
             if isinstance(space, Mapping) and isinstance(seen := episode["observations"], Mapping):
-                episode["observations"] = {key: seen[key] for key in seen if key in space.spaces}
+                episode["observations"] = {key: seen[key] for key in space if key in seen}
             yield episode
 
     def _example_info(self, keys: bool | Sequence[str]) -> Fields:

@@ -46,7 +46,7 @@ def _info(tree: PyTree, path: str) -> dict[str, Any]:
     if not isinstance(tree, Mapping):
         fix = "Name its parts, as in {'success': x}, or drop it: steps.replace(info=None)."
         raise ValueError(mistake(path, "a dict", type(tree).__name__, fix))
-    info = {}
+    info: dict[str, Any] = {}
     for key, value in tree.items():
         check_key(key, path)
         name = f"{path}[{key!r}]"

@@ -141,7 +141,7 @@ def _count_rows(given: Fields, marks: Fields) -> int:
     """The length of a log that has no rewards. Its observations may be more, so come last."""
 
     def length(value: Any, _: str) -> int:
-        return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) else 0
+        return len(value) if np.iterable(value) else 0
 
     for name in (*_END_FLAGS, "episode_starts", "episode_ids"):
         if (column := (given | marks).get(name)) is not None:
