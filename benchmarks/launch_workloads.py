@@ -295,6 +295,7 @@ WORKLOADS = [
     W("masked_mean", on_steps(lambda s: ja.masked_mean(s.reward, s.valid)), 5),
     W("standardize", on_steps(lambda s: ja.standardize(s.reward, s.valid)), 10),
     W("starts, position", on_steps(lambda s: (s.starts, s.interrupted, s.position)), 4),
+    W("steps.episode_index", on_steps(lambda s: s.episode_index), 8),
     W("steps.ends", on_steps(lambda s: s.ends), 4),
     W("steps.flatten", on_steps(ja.Steps.flatten), 10),
     W(

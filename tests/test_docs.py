@@ -40,7 +40,8 @@ def marked(page):
     return pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.parametrize("page", [marked(page) for page in PAGES if PAGES[page]])
+# The page of formats needs files, so tests/history/test_formats.py runs it.
+@pytest.mark.parametrize("page", [marked(x) for x in PAGES if PAGES[x] and x.stem != "formats"])
 @pytest.mark.usefixtures("on_cpu")
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     skip_unless_installed(code_of(page))

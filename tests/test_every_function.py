@@ -33,6 +33,7 @@ def targets(steps):
 def members(steps):
     lane = jax.tree.map(lambda x: np.asarray(x)[:, 0], steps)
     return (
+        steps.episode_index,
         (steps.is_first, steps.starts, steps.position, steps.interrupted, steps.ends),
         (steps.flatten(), steps.with_successors(), steps.replace(extras=steps.reward)),
         ja.Steps.from_episodes([lane, lane], capacity=9),

@@ -5,22 +5,39 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
+
+from jaxagents._core.types import PyTree
 
 _CHUNK_BYTES = 2**23
 
 
+def _map_of(x: Any) -> np.memmap | None:
+    while isinstance(x, np.ndarray) and not isinstance(x.base, mmap.mmap):
+        x = x.base
+    return x if isinstance(x, np.memmap) else None
+
+
 def is_mapped(x: Any) -> bool:
     """Whether `x` is a memory map, or a view of one."""
-    while isinstance(x, np.ndarray):
-        x = x.base
-    return isinstance(x, mmap.mmap)
+    return _map_of(x) is not None
 
 
-def chunks(like: np.ndarray, size: int) -> Iterator[slice]:
-    """Cuts `size` rows, each as large as one of `like`, into stretches of a few megabytes."""
+def release(tree: PyTree) -> None:
+    """Hands the pages of mapped files back to the system's cache, which may then reuse them."""
+    for whole in map(_map_of, jax.tree.leaves(tree)):
+        # A copy-on-write map would lose its changes.
+        if whole is not None and whole.mode != "c" and hasattr(whole.base, "madvise"):
+            whole.base.madvise(mmap.MADV_DONTNEED)
+
+
+def chunks(like: np.ndarray, size: int, *others: np.ndarray) -> Iterator[slice]:
+    """Cuts `size` rows like those of `like` into a few megabytes each, releasing as it goes."""
     step = max(_CHUNK_BYTES // max(like[:1].nbytes, 1), 1)
-    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+    for start in range(0, size, step):
+        yield slice(start, min(start + step, size))
+        release((like, others))
 
 
 def build(like: np.ndarray, size: int, make: Callable[[slice], Any]) -> np.ndarray:

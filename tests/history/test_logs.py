@@ -355,6 +355,7 @@ def test_measurements_of_any_size_are_rounded():
         ({"action": np.array([1, 2, 3, "1,5", 5], object)}, "action at row 3: .*'1,5'"),
         ({"terminated": ["False", "no", "False", "False", "True"]}, "terminated at row 1: .*'no'"),
         ({"episode_ids": ["a", "a ", "a", "b", "b"]}, "episode_ids at row 1: .*'a '.*'a'"),
+        ({"episode_ids": ["a 1", "a\xa01", "b", "b", "b"]}, "episode_ids at row 1: .*spaces"),
         ({"episode_ids": ["a", "a", "A", "b", "b"]}, "episode_ids at row 2: .*'A'.*'a'"),
         ({"episode_ids": ["a", "a", "b", " ", "b"]}, "episode_ids at row 3: .*missing"),
     ],

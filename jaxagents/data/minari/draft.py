@@ -21,7 +21,8 @@ from jaxagents.data.minari.files import HDF5, METADATA, EpisodeFiles, Storing, i
 from jaxagents.data.minari.spaces import map_space
 from jaxagents.history.fields import Fields
 
-# HDF5 puts off some writes until its file is closed. It is closed often, with room kept for them.
+# HDF5 puts off some writes until its file is closed. It is closed often, and room is kept for
+# them and for putting the episodes in place.
 _EPISODES_AT_ONCE, _SPARE_BYTES = 16, 2**22
 _ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
 
@@ -31,7 +32,7 @@ class Draft:
 
     def __init__(self, minari: Any, root: Path, dataset_id: str, storing: Storing) -> None:
         self._minari, self.dataset_id, self.storing = minari, dataset_id, storing
-        require_room(root, f"data set {dataset_id!r}", 0)
+        require_room(root, f"data set {dataset_id!r}", _SPARE_BYTES)
         # Beside the data sets, so that a rename can move it.
         self.folder = Path(tempfile.mkdtemp(prefix=".writing-", dir=root))
         self.data = self.folder / "draft" / "data"
@@ -54,7 +55,7 @@ class Draft:
                 # Minari cannot read an Arrow info of one number a step, unless it is a column.
                 episode["infos"] = jax.tree.map(_as_column, episode["infos"])
             # h5py can crash on a full disk. It pads arrays, to twice their size at most.
-            size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode))
+            size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode)) + _SPARE_BYTES
             require_room(self.folder, f"episode {count} of data set {self.dataset_id!r}", size)
             checksum = _checksum(self._as_read(episode), checksum)
             count, steps = count + 1, steps + len(episode["rewards"])
@@ -181,9 +182,8 @@ def remove_folders_from(data: Path, episode_id: int) -> None:
         shutil.rmtree(data / str(number))
 
 
-def require_room(folder: Path, subject: str, size: int) -> None:
-    needed, free = size + _SPARE_BYTES, shutil.disk_usage(folder).free
-    if free < needed:
+def require_room(folder: Path, subject: str, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
         fix = (
             "Nothing that was stored is harmed. Free some space, or point MINARI_DATASETS_PATH at "
             "another disk."

@@ -13,7 +13,7 @@ from jaxagents.data.minari.draft import Draft, flush, open_hdf5, remove_folders_
 from jaxagents.data.minari.files import HDF5, METADATA
 
 _LINKS = "linked_episodes"  # On an HDF5 file that we filled with links: how many it had then.
-_LINK_BYTES = 2**9
+_LINK_BYTES = 2**9  # Several times what one takes.
 
 
 def create(minari: Any, draft: Draft, root: Path, overwrite: bool) -> None:
@@ -60,7 +60,7 @@ def _link_episodes(draft: Draft, data: Path, stored: int, staged: Path) -> None:
     """
     link = import_optional("h5py", "Minari's HDF5 format").ExternalLink
     total, main = stored + draft.episodes, data / HDF5
-    require_room(staged, f"data set {draft.dataset_id!r}", total * _LINK_BYTES)
+    require_room(staged, f"data set {draft.dataset_id!r}", total * _LINK_BYTES + 2**16)
     new_part, old_part = (f"part-{uuid.uuid4().hex}.hdf5" for _ in range(2))
     parts = {new_part: draft.data / HDF5}
     with open_hdf5(main, "r") as old:

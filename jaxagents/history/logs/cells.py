@@ -95,7 +95,7 @@ class Column:
 
     def _warn_of_rounding(self, wide: np.ndarray, narrow: np.ndarray, rows: Any) -> None:
         """Rounding is harmless to a measurement, but not to an id or a time stamp."""
-        if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(wide, len(wide))):
+        if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(narrow, len(narrow))):
             return
         wide = np.where(np.isfinite(wide), wide, 0)
         error = np.where(np.abs(wide) > _LARGE, np.abs(wide - narrow), 0)

@@ -71,7 +71,7 @@ def _check_ids(names: list[Any], episode: np.ndarray) -> None:
     """Refuses a blank id, and two that look like one id typed in two ways."""
     spellings: dict[Any, Any] = {}
     for number, name in enumerate(names):
-        plain = name.strip().casefold() if isinstance(name, str) else name
+        plain = " ".join(name.split()).casefold() if isinstance(name, str) else name
         if is_missing(name) or (isinstance(name, str) and not plain):
             found, fix = f"{name!r}, a missing one", "Fill or drop the row."
         elif (other := spellings.setdefault(plain, name)) is not name:
@@ -124,7 +124,7 @@ def jumps(observation: PyTree, successor: PyTree, size: int) -> np.ndarray:
             jnp.finfo(x.dtype).eps for x in (now, then) if jnp.issubdtype(x.dtype, jnp.inexact)
         ]
         usual = None
-        for part in chunks(now, size - 1):
+        for part in chunks(now, size - 1, then):
             rows = part.start + np.flatnonzero((now[1:][part] != then[part]).any(features))
             if precisions and rows.size:
                 # A value near zero carries the rounding of the larger ones that it was made from.
