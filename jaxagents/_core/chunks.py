@@ -13,7 +13,7 @@ from jaxagents._core.types import PyTree
 _CHUNK_BYTES = 2**23
 
 
-def _map_of(x: Any) -> np.memmap | None:
+def _map_of(x: Any) -> Any:
     while isinstance(x, np.ndarray) and not isinstance(x.base, mmap.mmap):
         x = x.base
     return x if isinstance(x, np.memmap) else None

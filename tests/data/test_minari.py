@@ -309,7 +309,8 @@ def test_a_damaged_file_is_named(data_format, name, root):
 @pytest.mark.parametrize("is_jpeg", [False, True])
 def test_images_load_where_the_metadata_does_not_say_how_they_are_stored(is_jpeg, data_format):
     steps, specs = pictures((32, 32, 3))
-    made = ja.data.to_minari(steps, "a-v0", **specs, data_format=data_format, jpeg_encoding=is_jpeg)
+    specs |= {"data_format": data_format, "jpeg_encoding": is_jpeg}
+    made = ja.data.to_minari(steps, "a-v0", **specs)
     due, path = ja.data.from_minari(made), made.storage.data_path / "metadata.json"
     metadata = json.loads(path.read_text())
     del metadata["jpeg_encoding"]

@@ -32,6 +32,10 @@ def writer(name="made-v0", **options):
     return ja.data.MinariWriter(name, **SPECS | options)
 
 
+def append(steps, data_format):
+    return ja.data.to_minari(steps, "made-v0", **SPECS, data_format=data_format, append=True)
+
+
 def episode(length):
     return walk(length).replace(terminated=np.arange(length) == length - 1)
 
@@ -208,11 +212,11 @@ def test_appending_neither_copies_nor_changes_what_is_stored(data_format, root):
     record([buffer(5000), buffer(3)], data_format).storage.update_metadata({"author": {"A"}})
     before, due = stored(), ja.data.from_minari("made-v0")
     for length in (4, 5):
-        ja.data.to_minari(walk(length), "made-v0", **SPECS, append=True)
+        append(walk(length), data_format)
     assert stored().items() >= before.items()
     assert sum(map(len, stored().values())) < 1.5 * sum(map(len, before.values()))
     minari.load_dataset("made-v0").update_dataset_from_buffer([buffer(6)])
-    ja.data.to_minari(walk(7), "made-v0", **SPECS, append=True)
+    append(walk(7), data_format)
     assert lengths() == [5000, 3, 4, 5, 6, 7]
 
     moved = minari.MinariDataset(shutil.move(root / "made-v0/data", root / "elsewhere"))
@@ -272,7 +276,7 @@ def test_the_data_set_is_whole_after_each_change_that_an_append_makes(
     for copy in copies:
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(copy.parent))
         found.add(left := tuple(lengths()))
-        dataset = ja.data.to_minari(walk(9), "made-v0", **SPECS, append=True)
+        dataset = append(walk(9), data_format)
         dataset.update_dataset_from_buffer([buffer(1)])
         assert lengths() == [*left, 9, 1]
     assert found == {(2,), (2, 3, 3), (2, 3, 3, 4, 4)}

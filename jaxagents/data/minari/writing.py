@@ -176,8 +176,8 @@ def to_minari(
     *,
     observation_spec: PyTree,
     action_spec: PyTree,
-    data_format: DataFormat | None = None,
-    jpeg_encoding: bool | None = None,
+    data_format: DataFormat = "hdf5",
+    jpeg_encoding: bool = False,
     overwrite: bool = False,
     env: Any = None,
     append: bool = False,
@@ -185,7 +185,8 @@ def to_minari(
     """Writes each run as an episode, with one use of a `MinariWriter`, whose options it takes.
 
     Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
-    leaves no new data set, and any old one as it was. Host only.
+    leaves no new data set, and any old one as it was. To append, pass the data set's own
+    `data_format` and `jpeg_encoding`. Host only.
 
     Raises:
         OSError: The disk has too little room, or did not keep what was written.

@@ -141,7 +141,8 @@ def _count_rows(given: Fields, marks: Fields) -> int:
     """The length of a log that has no rewards. Its observations may be more, so come last."""
 
     def length(value: Any, _: str) -> int:
-        return len(value) if np.iterable(value) else 0
+        is_column: bool = np.iterable(value)  # A scalar is refused later, by name.
+        return len(value) if is_column else 0
 
     for name in (*_END_FLAGS, "episode_starts", "episode_ids"):
         if (column := (given | marks).get(name)) is not None:
