@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import flashbax
+import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,11 @@ def collect(resets: str, rows: int) -> Call:
     collector = cartpole(resets)
     state = jax.eval_shape(collector.init, KEY)
     return Call(lambda state: collector.collect(state, policy, None, rows), (state,))
+
+
+def collect_from_host(rows: int) -> Call:
+    collector = ja.envs.make_collector(gymnasium.make_vec("CartPole-v1", LANES))
+    return Call(lambda state: collector.collect(state, policy, None, rows), (collector.init(KEY),))
 
 
 def plain_scan(rows: int) -> Call:
@@ -339,12 +345,13 @@ WORKLOADS = [
     W("replay: the same, shared and by priority", replay(add_and_transitions, **SHARED), 44),
     W("replay: set_priorities, set_extras", replay(write_back, **SHARED), 24),
     W("replay: sample_future, size", replay(goals, **SHARED), 14),
-    W("replay: sample_future, far and stacked", replay(stacked_goals, **SHARED), 18),
-    W("replay: add to some lanes, windows", replay(add_some_and_chunks), 34),
+    W("replay: sample_future, far and stacked", replay(stacked_goals, **SHARED), 14),
+    W("replay: add to some lanes, windows", replay(add_some_and_chunks), 30),
     W("replay: load, to_steps", on_steps(loaded), 18),
     W("collect", partial(collect, "eager"), "a plain collection scan", sequential=True),
     W("a plain collection scan", plain_scan, None),
     W("collect, lazy resets", partial(collect, "lazy"), 36 * ROWS, 2 * ROWS, sequential=True),
+    W("collect, from the host", collect_from_host, 20 * ROWS, ROWS + 1, sequential=True),
     W("evaluate, for each step", evaluate, 22, waits=1),
     W("a whole PPO update", ppo, 3000, grows=False),
 ]

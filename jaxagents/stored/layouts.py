@@ -33,14 +33,6 @@ def _lane_totals(fields: Stored, like: Any) -> Stored:
     return fields | {"_returns": Sum.of(fields["_returns"])}
 
 
-def _gymnasium_collector(fields: Stored) -> Stored:
-    """Format 1 held the environment without its adapter."""
-    fields = {"agents": (), "_observation": None} | fields
-    if fields.pop("_mode", None) is not None:
-        fields["_env"] = gymnasium.Vector(fields["_env"], fields["_info_fn"] is not None)
-    return fields
-
-
 def _vector(fields: Stored) -> Stored:
     return {"_keeps_info": True} | fields
 
@@ -81,7 +73,6 @@ STATES: dict[type, Callable[..., Stored]] = {
 }
 # Those whose change only a pickle can show.
 OBJECTS: dict[type, Callable[[Stored], Stored]] = {
-    gymnasium.GymnasiumCollector: _gymnasium_collector,
     gymnasium.Vector: _vector,
     gymnasium.Single: _single,
     dm_env.Single: _single,
