@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import namespace
+from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.types import Array
 
 A = TypeVar("A", bound=Array)
@@ -48,6 +49,7 @@ def positions(valid: Array, goes_on: Array) -> Array:
     return time - _running_max(xp.where(preceding(goes_on, False), 0, time))
 
 
+@on_any_mesh
 def numbers(valid: Array, starts: Array) -> Array:
     """Each row's run, counted from 0 lane after lane, given the runs' first rows; else -1."""
     xp = namespace(valid, starts)

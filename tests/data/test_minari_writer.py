@@ -13,6 +13,7 @@ import pytest
 
 import jaxagents as ja
 from tests.data.test_minari import (
+    OLD_MINARI,
     SPECS,
     all_formats,
     assert_same,
@@ -20,6 +21,7 @@ from tests.data.test_minari import (
     files,
     formats,
     minari,
+    pictures,
     pytestmark,  # noqa: F401
     record,
     walk,
@@ -76,6 +78,10 @@ def stream(seed, length=40, lanes=3):
 @pytest.mark.parametrize("rollout", [1, 7, 40])
 def test_episodes_are_joined_however_the_rollouts_cut_them(rollout, data_format):
     steps, due, dropped = jax.device_get(stream(rollout)), [], 0
+    if OLD_MINARI and data_format != "hdf5":
+        with pytest.raises(ValueError, match=r"steps\.info: .*nested dicts"):
+            ja.data.to_minari(steps, "made-v0", **SPECS, data_format=data_format)
+        steps = steps.replace(info={"won": steps.info["won"], "at": steps.info["arm"]["at"]})
     for lane in range(3):
         rows = []
         for t in np.flatnonzero(steps.valid[:, lane]):
@@ -142,7 +148,7 @@ def test_a_refused_add_changes_nothing(changes, cause, data_format):
             recording.add(stream(0))
         recording.add(steps[2:3])
     assert lengths() == [3] and recording.num_dropped == 0
-    recording.close().update_dataset_from_buffer([buffer(2)])
+    recording.close().update_dataset_from_buffer([buffer(2, rewards=np.ones(2, np.float32))])
     assert lengths() == [3, 2]
     with pytest.raises(ValueError, match="a closed one"):
         recording.add(steps)
@@ -228,7 +234,6 @@ def test_appending_neither_copies_nor_changes_what_is_stored(data_format, root):
     ("options", "cause"),
     [
         ({"data_format": "arrow"}, "data_format: expected hdf5, like data set 'made-v0'"),
-        ({"jpeg_encoding": True}, "jpeg_encoding: expected False"),
         ({"observation_spec": ja.specs.ArraySpec((3,), float)}, r"the shapes \[2\], like data set"),
         ({"env": "MountainCar-v0"}, "env: expected None, like data set"),
         ({"overwrite": True}, "append or overwrite, found both"),
@@ -238,6 +243,16 @@ def test_what_does_not_match_the_data_set_is_not_appended(options, cause):
     ja.data.to_minari(walk(2), "made-v0", **SPECS)
     with pytest.raises(ValueError, match=cause):
         writer(append=True, **options)
+
+
+def test_images_are_appended_as_the_data_set_stores_them():
+    steps, specs = pictures((32, 32))
+    due = ja.data.from_minari(ja.data.to_minari(steps, "made-v0", **specs, jpeg_encoding=True))
+    with pytest.raises(ValueError, match="jpeg_encoding: expected True, like data set"):
+        writer(**specs, append=True, jpeg_encoding=False)
+    with writer(**specs, append=True) as recording:
+        recording.add(steps.replace(truncated=[0, 1]))
+    assert_same(ja.data.from_minari("made-v0")[2:], due)
 
 
 @formats
@@ -357,17 +372,12 @@ def test_a_kill_leaves_every_flushed_episode(data_format):
 
 
 def test_memory_holds_only_the_unfinished_episodes():
-    seen, ends = np.zeros((100, 1000), np.float32), np.arange(100) == 98
+    seen, ends = np.zeros((100, 5000), np.float32), np.arange(100) == 98
     steps = walk(100).replace(observation=seen, next_observation=seen, truncated=ends)
-
-    def peak(count):
-        tracemalloc.start()
-        spec = ja.specs.ArraySpec((1000,), np.float32)
-        with writer(f"flat-v{count}", observation_spec=spec) as recording:
-            for _ in range(count):
-                recording.add(steps)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
-
-    assert peak(30) < 1.5 * peak(3)
+    recording = writer(observation_spec=ja.specs.ArraySpec((5000,), np.float32))
+    tracemalloc.start()
+    for _ in range(30):
+        recording.add(steps)
+    dataset, peak = recording.close(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert dataset.total_episodes == 30 and peak < 8 * seen.nbytes

@@ -329,6 +329,13 @@ def test_a_last_episode_with_neither_flag_is_unfinished(marks):
     assert episodes.returns[episodes.valid].tolist() == [3]
 
 
+def test_each_of_several_environments_leaves_an_unfinished_episode():
+    steps = from_rows(episode_ids=list("abacb"), terminated=[0, 0, 1, 0, 0], truncated=[0] * 5)
+    episodes = ja.EpisodeTracker.init(1).update(steps)[1]
+    assert episodes.returns[episodes.valid].tolist() == [2]
+    assert steps.interrupted.tolist() == [0, 0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(
     "column",
     [1.7e9 + 0.05 * ROWS, 1.7e9 + 3600.5 * ROWS, 1.7e18 + 1e7 * ROWS, [5, 2**24 + 1.0, 9, 7, 1]],

@@ -67,6 +67,15 @@ def test_episode_index_numbers_the_runs_lane_after_lane(shape):
     assert steps.flatten().episode_index.tolist() == due.T.ravel().tolist()
 
 
+def test_episode_index_counts_across_devices():
+    steps = ja.Steps(None, None, np.zeros((2, 4)), [[1, 0, 1, 0], [0, 0, 0, 0]])
+    mesh = jax.make_mesh((4,), ("lanes",), devices=jax.devices("cpu"))
+    steps = jax.device_put(steps, jax.NamedSharding(mesh, jax.P(None, "lanes")))
+    with jax.set_mesh(mesh):
+        for read in (lambda x: x.episode_index, jax.jit(lambda x: x.episode_index)):
+            assert read(steps).tolist() == [[0, 2, 3, 5], [1, 2, 4, 5]]
+
+
 def test_successors_never_cross_an_end():
     flags = {"terminated": [0, 1, 0, 0, 0, 0], "truncated": [0, 0, 0, 1, 0, 0]}
     steps = ja.Steps([10, 11, 20, 21, 30, 31], None, np.ones(6), **flags).with_successors()

@@ -52,8 +52,7 @@ class Draft:
         def buffer(episode: Fields) -> Any:
             nonlocal count, steps, checksum
             if self.storing.data_format != "hdf5":
-                # Minari cannot read an Arrow info of one number a step, unless it is a column.
-                episode["infos"] = jax.tree.map(_as_column, episode["infos"])
+                episode["infos"] = self._for_arrow(episode["infos"])
             # h5py can crash on a full disk. It pads arrays, to twice their size at most.
             size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode)) + _SPARE_BYTES
             require_room(self.folder, f"episode {count} of data set {self.dataset_id!r}", size)
@@ -125,6 +124,14 @@ class Draft:
         (self.data / METADATA).write_text(json.dumps(self._metadata | counts))
         self._is_torn = False
 
+    def _for_arrow(self, infos: Fields) -> Fields:
+        """Minari cannot read back an Arrow info of one number a step, unless it is a column."""
+        is_nested = any(isinstance(value, dict) for value in infos.values())
+        if is_nested and self._minari.__version__.startswith("0.5."):
+            fix = "Minari 0.5 misreads those in Arrow: flatten it, or pass data_format='hdf5'."
+            raise ValueError(mistake("steps.info", "a dict of arrays", "nested dicts", fix))
+        return jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, infos)
+
     def _as_read(self, episode: Fields) -> Fields:
         """The episode as Minari should give it back."""
 
@@ -150,10 +157,6 @@ class Draft:
             checksum = _checksum(episode, checksum)
         if checksum != self._checksum:
             raise ValueError("the episodes' values differ.")
-
-
-def _as_column(x: np.ndarray) -> np.ndarray:
-    return x[:, None] if x.ndim == 1 else x
 
 
 def _checksum(episode: Fields, so_far: int) -> int:

@@ -28,6 +28,7 @@ class Storing(NamedTuple):
     env_spec: Any
     data_format: str
     jpeg_encoding: bool
+    wide_rewards: bool  # Whether even float32 rewards are stored as float64.
 
 
 def is_image(space: Any) -> bool:

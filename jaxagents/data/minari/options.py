@@ -49,7 +49,9 @@ def settle(
         _check_jpeg(spaces[0], "observation_spec", takes_images=True)
         # Arrow storage pads the actions to the observations' length, but forgets JPEG ones.
         _check_jpeg(spaces[1], "action_spec", takes_images=chosen == "hdf5")
-    storing = Storing(spaces, env_spec, chosen, jpeg)
+    # Minari 0.5 cannot loop over Arrow episodes whose rewards differ in dtype.
+    is_wide = bool(existing) and chosen != "hdf5" and existing[0].rewards.dtype == float
+    storing = Storing(spaces, env_spec, chosen, jpeg, is_wide)
     if existing is not None:
         check_appendable(storing, existing)
     return storing
@@ -63,10 +65,11 @@ def check_appendable(storing: Storing, dataset: Any) -> None:
 
     pairs = {
         "data_format": (dataset.storage.FORMAT, storing.data_format),
-        "jpeg_encoding": (dataset.storage.jpeg_encoding, storing.jpeg_encoding),
         "specs": ([dataset.observation_space, dataset.action_space], storing.spaces),
         "env": (task(dataset.env_spec), task(storing.env_spec or dataset.env_spec)),
     }
+    if any(jax.tree.leaves([map_space(lambda _, x: is_image(x), x, "") for x in storing.spaces])):
+        pairs["jpeg_encoding"] = dataset.storage.jpeg_encoding, storing.jpeg_encoding
     for name, (due, found) in pairs.items():
         if due != found:
             fix = "Match it, or write another data set."

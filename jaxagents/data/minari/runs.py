@@ -142,7 +142,8 @@ class Joiner:
         observation_space, action_space = self._storing.spaces
         observations = self._specs[0], run["observation"], run["next_observation"]
         actions = self._specs[1], run["action"]
-        reward_dtype = np.float32 if run["reward"].dtype == np.float32 else np.float64
+        is_narrow = run["reward"].dtype == np.float32 and not self._storing.wide_rewards
+        reward_dtype = np.float32 if is_narrow else np.float64
         return {
             "observations": map_space(
                 _with_final, observation_space, f"{name}: observation", *observations

@@ -70,7 +70,8 @@ def from_columns(
     if given["truncated"] is None:
         doubts.warn_of_time_limit(lengths[fields["terminated"][last]])
     elif given["terminated"] is not None:
-        last[-1:] = False  # The log would say so if its last episode had ended.
+        # The flags would say if the last episode had ended. Where ids interleave, many are last.
+        last[slice(-1, None) if episodes.order is None else slice(None)] = False
     fields["truncated"] = fields["truncated"] | (last & ~fields["terminated"])
     if "episode_starts" in marks and size and episodes.lengths[0]:
         first[0] = columns["episode_starts"].flags()[0]  # The log may open in mid-episode.
