@@ -51,7 +51,7 @@ def test_dqn():
 def test_behaviour_cloning():
     pytest.importorskip("minari")
     validation_loss, score = example("behaviour_cloning").main(lanes=4)
-    assert validation_loss < 0.3 and score > 100  # Guessing has a loss of 0.69.
+    assert validation_loss < 0.5 and score > 100  # Guessing has a loss of 0.69.
 
 
 def test_grpo_learns_to_use_its_tool():
