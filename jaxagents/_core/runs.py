@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import namespace
+from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.types import Array
 
 A = TypeVar("A", bound=Array)
@@ -46,6 +47,15 @@ def positions(valid: Array, goes_on: Array) -> Array:
     """Each row's index within its run, given `continues`; zero for an invalid row."""
     xp, time = namespace(valid, goes_on), _time(valid)
     return time - _running_max(xp.where(preceding(goes_on, False), 0, time))
+
+
+@on_any_mesh
+def numbers(valid: Array, starts: Array) -> Array:
+    """Each row's run, counted from 0 lane after lane, given the runs' first rows; else -1."""
+    xp = namespace(valid, starts)
+    in_lane, counts = xp.cumsum(starts, 0, np.int32), starts.sum(0, np.int32, keepdims=True)
+    in_earlier_lanes = xp.cumsum(counts, -1, np.int32) - counts
+    return xp.where(valid, in_earlier_lanes + in_lane - 1, -1)
 
 
 def episode_starts(valid: Array, done: Array, fresh: Any = True) -> Array:
