@@ -8,17 +8,9 @@ import jax
 
 from benchmarks.timing import can_run, table
 
-NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "ppo", "craftax", "resets"]
-NAMES += [
-    "host_step",
-    "host_jit",
-    "pool",
-    "mujoco_ppo",
-    "sac",
-    "host_iterator",
-    "offline",
-    "shares",
-]
+NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "goals", "replay_memory", "ppo"]
+NAMES += ["craftax", "resets", "host_step", "host_jit", "pool", "mujoco_ppo", "sac"]
+NAMES += ["host_iterator", "offline", "shares"]
 # What our own side of a workload needs. Each workload asks for its peers itself.
 NEEDS = {
     "ppo": ["gymnax", "matplotlib", "tqdm"],
@@ -28,7 +20,7 @@ NEEDS = {
     "pool": ["envpool"],
     "mujoco_ppo": ["gymnasium", "mujoco", "imageio", "tqdm"],
     "sac": ["gymnasium", "mujoco", "imageio", "tqdm", "matplotlib"],
-    "offline": ["minari", "h5py", "pyarrow", "PIL"],
+    "offline": ["minari", "h5py", "pyarrow", "PIL", "filelock"],
 }
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)

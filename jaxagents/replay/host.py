@@ -20,6 +20,7 @@ import numpy as np
 from jaxagents._core.arrays import USE_X64, as_arrays
 from jaxagents._core.casts import cast
 from jaxagents._core.checks import check_like
+from jaxagents._core.chunks import release
 from jaxagents._core.errors import mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags
 from jaxagents._core.types import ArrayLike, PyTree
@@ -29,7 +30,7 @@ from jaxagents.history.steps import fields_of
 from jaxagents.history.windows import Pad
 from jaxagents.replay import adding, edits, host_memory, snapshots
 from jaxagents.replay.buffer import ReplayBuffer
-from jaxagents.replay.host_memory import allocate, release
+from jaxagents.replay.host_memory import allocate
 from jaxagents.replay.index import Handles, ReplayState
 from jaxagents.replay.reads import ReplaySample, Transitions
 

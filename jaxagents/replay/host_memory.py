@@ -3,7 +3,6 @@
 import _thread
 import errno
 import math
-import mmap
 import os
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxagents._core.chunks import release
 from jaxagents._core.types import PyTree
 
 PIECE = 2**23  # In bytes: how much of a large array is handled at a time.
@@ -75,17 +75,6 @@ def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(whole), PIECE):
         yield whole[start : start + PIECE]
         release(x)
-
-
-def release(tree: PyTree) -> None:
-    """Hands the pages of mapped files back to the system's cache, which may then reuse them."""
-    for x in jax.tree.leaves(tree):
-        while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
-            x = x.base
-        # A copy-on-write map would lose its changes.
-        is_shared = isinstance(x, np.memmap) and x.mode != "c"
-        if is_shared and isinstance(x.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            x.base.madvise(mmap.MADV_DONTNEED)
 
 
 def uninterrupted(write: Callable[[], None]) -> None:
