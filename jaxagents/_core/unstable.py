@@ -1,12 +1,16 @@
 """The calls that JAX does not promise to keep. Each is imported on first use."""
 
+import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback  # Stable, in spite of its module.
+
+_THREAD = threading.local()
 
 
 def current_trace() -> Any:
@@ -50,6 +54,7 @@ def call_host(
         from jax.experimental.buffer_callback import buffer_callback
 
         def callback(_: Any, reply: Any, request: Any) -> None:
+            _keep_thread_state()
             answer(np.asarray(request), np.asarray(reply))
 
         return buffer_callback(callback, shape, has_side_effect=True)(request)
@@ -57,3 +62,13 @@ def call_host(
     if jax.local_device_count() > 1:  # A trace cannot tell how many of them its program will use.
         return by_copy(request)
     return jax.lax.platform_dependent(request, cpu=in_place, default=by_copy)
+
+
+def _keep_thread_state() -> None:
+    """Python sets itself up anew for each callback on one of XLA's threads, in some 15 µs.
+
+    It does not while the thread has a claim on the interpreter that was never released.
+    """
+    if not hasattr(_THREAD, "is_kept"):
+        _THREAD.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
