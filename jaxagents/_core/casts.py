@@ -1,5 +1,6 @@
 """The one cast that changes no value silently."""
 
+import contextlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,10 @@ def cast(
     """Casts on the host, refusing a value that changes. With `rounds`, floats may lose digits."""
     if array.dtype == dtype:
         return array
+    if rounds and array.dtype == np.float64 and dtype == np.float32:
+        # The usual case, at every step of a host environment. NumPy spots an overflow for free.
+        with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
+            return array.astype(dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         result = array.astype(dtype)
         if rounds and jnp.issubdtype(dtype, jnp.inexact):

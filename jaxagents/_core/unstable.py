@@ -36,16 +36,13 @@ def _no_trace() -> Any:
         return current_trace()
 
 
-def call_host(
-    answer: Callable[[np.ndarray, np.ndarray], None], request: jax.Array, size: int
-) -> jax.Array:
-    """Has `answer(request, reply)` fill `size` bytes, from compiled code. It is never dropped."""
+def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -> jax.Array:
+    """The `size` bytes of `answer(request)`, from compiled code. The call is never dropped."""
     shape = jax.ShapeDtypeStruct((size,), np.uint8)
 
     def by_copy(request: jax.Array) -> jax.Array:
         def callback(request: jax.Array) -> np.ndarray:
-            answer(np.asarray(request), reply := np.empty(size, np.uint8))
-            return reply
+            return np.frombuffer(answer(request.tobytes()), np.uint8)
 
         return io_callback(callback, shape, request)
 
@@ -55,7 +52,7 @@ def call_host(
 
         def callback(_: Any, reply: Any, request: Any) -> None:
             _keep_thread_state()
-            answer(np.asarray(request), np.asarray(reply))
+            reply.__array__().data[:] = answer(request.__array__().tobytes())
 
         return buffer_callback(callback, shape, has_side_effect=True)(request)
 

@@ -164,6 +164,6 @@ def _step(
     if elapsed is not None:  # A host environment keeps its own time.
         elapsed = jnp.where(out.ended, 0, elapsed + 1)
     later = out.timestep(action)
-    if out.valid is None:  # Making these flags anew would cost a kernel a step.
+    if out.filler is None:  # Making these flags anew would cost a kernel a step.
         later = later.replace(valid=timestep.valid)
     return (out.env_state, later, elapsed, policy_state), row

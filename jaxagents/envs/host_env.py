@@ -153,12 +153,12 @@ def kept_of(info_fn: Callable[[Any], PyTree], info: Any) -> PyTree:
         raise ValueError(mistake("info_fn", "keys that every step has", found, fix)) from error
 
 
-def keep_info(own: PyTree, kept: PyTree, columns: list[tuple[str, np.ndarray]], lane: int) -> None:
+def keep_info(own: PyTree, kept: PyTree, columns: dict[str, np.ndarray], lane: int) -> None:
     """Writes one lane's `info_fn(info)` into `kept`, whose named leaves are the `columns`."""
     like = "its result on a reset's info"
     if not same_structure(own, kept):
         check_like(own, "info_fn(info)", kept, like)
-    for (path, column), given in zip(columns, jax.tree.leaves(own), strict=True):
+    for (path, column), given in zip(columns.items(), jax.tree.leaves(own), strict=True):
         leaf = np.asarray(given)
         if leaf.dtype.kind in "OSU":
             raise TypeError(mistake(path, "numbers", f"{given!r:.80}"))
@@ -207,8 +207,8 @@ class HostEnv(Protocol):
     def given(self) -> list[Any]:
         """The user's environments that run in this process."""
 
-    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the last step was real, as was `expected`, and where the next one should be."""
+    def filler(self, expected: np.ndarray, *ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the last step was filler, which `expected` forecast, and the next forecast."""
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]: ...
 
@@ -288,7 +288,7 @@ class EnvList:
     def declares_reward_axes(self) -> bool:
         return any(env.declares_reward_axes for env in self._envs)
 
-    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def filler(self, expected: np.ndarray, *ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return expected, expected
 
     def reset(self, seed: int) -> tuple[Leaves, Infos]:
@@ -300,9 +300,10 @@ class EnvList:
         own = map(self.actions.nest, zip(*jax.tree.leaves(action), strict=True))
         results = [env.step(action) for env, action in zip(self._envs, own, strict=True)]
         seen, reward, terminated, truncated, infos = map(list, zip(*results, strict=True))
-        flags = end_flags(terminated, truncated, self.num_envs)
-        self._elapsed += 1
-        died, cut = flags[0], flags[1] | (self._elapsed >= self._limit)
+        died, cut = end_flags(terminated, truncated, self.num_envs)
+        if self._limit < np.inf:
+            self._elapsed += 1
+            cut = cut | (self._elapsed >= self._limit)
         ended = (died | cut).nonzero()[0].tolist()
         for lane in ended:
             if (final := self._envs[lane].final_observation(infos[lane])) is not None:

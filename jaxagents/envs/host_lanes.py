@@ -1,15 +1,16 @@
 """A host environment as lanes that Python and compiled code step alike.
 
-Each array that passes between the two costs about as much as a small environment's step. So all
-that a step gives is kept in one array of bytes, its *packet*.
+Each array that passes between the two has a price. So a step gives its `Outcome` as one string of
+bytes, its *packet*, which holds the leaves end to end.
 """
 
 import contextlib
 import math
+import struct
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,28 +37,9 @@ _ON_THREADS = (
     "That came from a host environment's step. Under jit, it and its info_fn can neither call JAX "
     "nor rely on which thread they run on. If they need to, call collect outside jit."
 )
-_STAMP_SIZE = 4  # A packet begins with the stamp, and goes on with the observation.
+STAMP = struct.Struct("I")  # A packet begins with the stamp, and goes on with the observation.
 # The lanes that last reset each environment, by the environment's identity.
 _OWNERS: "weakref.WeakValueDictionary[int, HostLanes]" = weakref.WeakValueDictionary()
-
-
-class Packet(NamedTuple):
-    """A step's outcome, whose `env_state` is the stamp, and the action that led to it."""
-
-    outcome: Outcome
-    action: PyTree
-
-    @classmethod
-    def before(cls, timestep: TimeStep, stamp: Any, has_filler: bool) -> "Packet":
-        """That of a step which would lead to `timestep`."""
-        seen, never = timestep.observation, jnp.zeros_like(timestep.is_first)
-        results = (seen, timestep.previous_reward, timestep.is_first, never, timestep.info)
-        filler = (~never, timestep.valid) if has_filler else ()
-        stamp = jnp.asarray(stamp, jnp.uint32)
-        return cls(Outcome(stamp, seen, None, *results, *filler), timestep.previous_action)
-
-    def timestep(self) -> TimeStep:
-        return self.outcome.timestep(self.action)
 
 
 class ByteFormat(NamedTuple):
@@ -85,13 +67,21 @@ def pack(tree: PyTree) -> jax.Array:
     return jnp.concatenate([x.ravel().view(jnp.uint8) for x in jax.tree.leaves(tree)])
 
 
+def outcome_before(timestep: TimeStep, stamp: Any, has_filler: bool) -> Outcome:
+    """That of a step which would lead to `timestep`. On the host, `env_state` is the stamp."""
+    seen, never = timestep.observation, jnp.zeros_like(timestep.is_first)
+    results = (seen, timestep.previous_reward, timestep.is_first, never, timestep.info)
+    filler = (never, ~timestep.valid) if has_filler else ()
+    return Outcome(jnp.asarray(stamp, jnp.uint32), seen, None, *results, *filler)
+
+
 class HostLanes:
     """Steps an environment, for the one state that stands where it does.
 
     Attributes:
         stamp: Counts resets and steps. A state that holds another has been left behind.
-        format, data, packet: The latest packet's format, its bytes, and views of those.
-        timestep: The last that an eager call gave. While its stamp holds, `packet` leads to it.
+        format, packet: The latest packet, and how to read it.
+        lock: Held around `resume` and `step`, which XLA may call from several threads.
     """
 
     def __init__(
@@ -99,9 +89,8 @@ class HostLanes:
     ) -> None:
         self.env, self._info_fn, self.stamp = env, info_fn, stamp
         self.format: Any = None
-        self.timestep: Any = None
         self.lock = threading.Lock()
-        self.failure = ""  # A program's error, which is lost if its results are thrown away.
+        self._failure = ""  # A step's error, which is lost if a program's results are thrown away.
 
     def __reduce__(self) -> Any:
         return HostLanes, (self.env, self._info_fn, self.stamp)
@@ -114,58 +103,59 @@ class HostLanes:
                 owner.stamp = (owner.stamp + 1) % 2**32
         _OWNERS.update({id(part): self for part in self.env.parts})
         with self.lock:
-            timestep, self.failure = self._first_timestep(seed), ""
-            packet = Packet.before(timestep, self.stamp, self.env.has_filler)
-            self._hold(ByteFormat.of(packet), np.asarray(pack(packet)))
+            timestep, self._failure = self._first_timestep(seed), ""
+            outcome = outcome_before(timestep, self.stamp, self.env.has_filler)
+            self._start_from(ByteFormat.of(outcome), pack(outcome).tobytes())
             return timestep, self.stamp
 
-    def go_on_from(self, timestep: TimeStep, stamp: int) -> None:
-        """`resume`, for an eager call."""
-        self._require_latest(stamp)
-        if timestep is not self.timestep:
-            packet = Packet.before(timestep, stamp, self.env.has_filler)
-            data = np.asarray(pack(packet))
-            with self.lock:
-                self.resume(ByteFormat.of(packet), data)
-
-    def resume(self, format: ByteFormat, data: np.ndarray) -> None:
-        """Goes on from the packet `before` a state's timestep, if that state is the latest."""
-        self._require_latest(data[:_STAMP_SIZE].view(np.uint32).item())
+    def resume(self, format: ByteFormat, packet: bytes) -> bytes:
+        """Checks that the state with this `outcome_before` is the latest. Gives its stamp back."""
+        stamp = packet[: STAMP.size]
+        self.require_latest(*STAMP.unpack(stamp))
         if self.format is None:  # It has just been unpickled.
-            return self._hold(format, data)
+            self._start_from(format, packet)
         # Another collector's state may have the same stamp, but has another observation.
-        seen = slice(_STAMP_SIZE, _STAMP_SIZE + sum(x.nbytes for x in self._observation))
-        if format != self.format or not np.array_equal(data[seen], self.data[seen]):
+        if format != self.format or not packet.startswith(self.packet[: self._observation_end]):
             raise self._stale()
-        self.data[:], self.timestep = data, None
+        return stamp
 
-    def step(self, stamp: int, action: Iterable[Any]) -> None:
-        """Takes the action with these leaves, and writes the next packet. Hold the `lock`."""
-        self._require_latest(stamp)
-        env, out = self.env, self.packet.outcome
-        for held, leaf in zip(self._action, action, strict=True):
-            held[...] = leaf
+    def require_latest(self, stamp: int) -> None:
+        if stamp != self.stamp:
+            raise self._stale()
+
+    def step(self, stamp: int, action: Sequence[np.ndarray]) -> bytes:
+        """Takes the action with these leaves, and gives the packet."""
+        self.require_latest(stamp)
         self.stamp = (stamp + 1) % 2**32  # First, so that an error leaves no state to go on from.
-        results = env.step(env.actions.native(self._action))
-        observation, successor, reward, terminated, truncated, infos = results
-        for held, leaf in zip(self._observations, observation + successor, strict=True):
-            held[...] = leaf
-        out.reward[...] = as_rewards(reward, out.reward.shape)
-        out.terminated[...], out.truncated[...] = terminated, truncated
-        if env.has_filler:
-            out.valid[...], out.next_valid[...] = env.filler(out.next_valid, out.ended)
-        if self._info_fn:
-            for lane in out.valid.nonzero()[0].tolist() if env.has_filler else range(env.num_envs):
-                keep_info(kept_of(self._info_fn, infos(lane)), out.info, self._info, lane)
-        out.env_state[...] = self.stamp
+        try:
+            arrays = self._results(action)
+        except Exception as error:
+            self._failure = repr(error)
+            raise
+        self.packet = STAMP.pack(self.stamp) + b"".join(map(np.ndarray.tobytes, arrays))
+        return self.packet
 
-    def _hold(self, format: ByteFormat, data: np.ndarray) -> None:
-        self.format, self.data, self.timestep = format, data.copy(), None
-        self.packet: Any = format.unpack(self.data)
-        out, self._action = self.packet.outcome, jax.tree.leaves(self.packet.action)
-        self._observation = jax.tree.leaves(out.observation)
-        self._observations = self._observation + jax.tree.leaves(out.next_observation)
-        self._info = list(named_leaves(out.info, "info_fn(info)"))
+    def _results(self, action: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The leaves of an `Outcome` that follow its stamp."""
+        env, like = self.env, self._reward
+        observation, successor, reward, *ends, infos = env.step(env.actions.native(action))
+        reward = as_rewards(reward, like.shape).astype(like.dtype)
+        filler: Sequence[np.ndarray] = ()
+        if env.has_filler:
+            _, self._next_filler = filler = env.filler(self._next_filler, *ends)
+        if self._info_fn:
+            for lane in (~filler[0]).nonzero()[0].tolist() if filler else range(env.num_envs):
+                keep_info(kept_of(self._info_fn, infos(lane)), self._info, self._columns, lane)
+        return [*observation, *successor, reward, *ends, *self._columns.values(), *filler]
+
+    def _start_from(self, format: ByteFormat, packet: bytes) -> None:
+        self.format, self.packet = format, packet
+        first = format.unpack(np.frombuffer(packet, np.uint8).copy())
+        self._reward, self._info = first.reward, first.info
+        self._next_filler: np.ndarray = first.next_filler
+        self._columns: dict[str, np.ndarray] = dict(named_leaves(first.info, "info_fn(info)"))
+        sizes = (x.nbytes for x in jax.tree.leaves(first.observation))
+        self._observation_end = STAMP.size + sum(sizes)
 
     def _first_timestep(self, seed: int) -> TimeStep:
         env, info_fn = self.env, self._info_fn
@@ -188,12 +178,8 @@ class HostLanes:
         observation = jax.device_put(env.observations.nest(map(np.array, observation)))
         return first_timestep(observation, action, jnp.zeros(shape, float), info)
 
-    def _require_latest(self, stamp: int) -> None:
-        if stamp != self.stamp:
-            raise self._stale()
-
     def _stale(self) -> ValueError:
-        found = f"one from before {self.failure}" if self.failure else "another"
+        found = f"one from before {self._failure}" if self._failure else "another"
         return ValueError(mistake("state", "this collector's latest", found, _STALE))
 
 
@@ -202,10 +188,10 @@ class TracedLanes:
 
     def __init__(self, lanes: HostLanes, timestep: TimeStep, stamp: Any) -> None:
         self._lanes, self.action_spec = lanes, lanes.env.action_spec
-        packet = Packet.before(timestep, stamp, lanes.env.has_filler)
-        self._format, data = ByteFormat.of(packet), pack(packet)
-        self._size = len(data)
-        stamp = self._call(partial(lanes.resume, self._format), data, _STAMP_SIZE)
+        outcome = outcome_before(timestep, stamp, lanes.env.has_filler)
+        self._format, packet = ByteFormat.of(outcome), pack(outcome)
+        self._size = len(packet)
+        stamp = self._call(partial(lanes.resume, self._format), packet, STAMP.size)
         self.first_state = stamp.view(jnp.uint32)[0]
 
     @staticmethod
@@ -216,40 +202,38 @@ class TracedLanes:
         return None
 
     def advance(self, keys: None, stamp: jax.Array, action: PyTree, *_: None) -> Outcome:
-        request = (stamp, [_without_gradient(leaf) for leaf in jax.tree.leaves(action)])
-        lanes, data = self._lanes, pack(request)
-        held = np.empty(len(data), np.uint8)
-        held_stamp, held_action = ByteFormat.of(request).unpack(held)
+        parts = (stamp, [_without_gradient(leaf) for leaf in jax.tree.leaves(action)])
+        lanes, request = self._lanes, pack(parts)
+        held = bytearray(len(request))
+        _, held_action = ByteFormat.of(parts).unpack(np.frombuffer(held, np.uint8))
 
-        def step(data: np.ndarray) -> None:
-            held[:] = data
-            lanes.step(held_stamp.item(), held_action)
+        def step(request: bytes) -> bytes:
+            held[:] = request
+            return lanes.step(STAMP.unpack_from(request)[0], held_action)
 
-        return self._format.unpack(self._call(step, data, self._size)).outcome
+        return self._format.unpack(self._call(step, request, self._size))
 
-    def _call(self, act: Callable[[np.ndarray], None], data: jax.Array, size: int) -> jax.Array:
-        """Runs `act(data)` on the host, and gives the first `size` bytes of the packet."""
+    def _call(self, act: Callable[[bytes], bytes], request: jax.Array, size: int) -> jax.Array:
+        """Runs `act(request)` on the host, which gives `size` bytes."""
         lanes = self._lanes
-        if jax.typeof(data).sharding.mesh.size > jax.local_device_count():
+        if jax.typeof(request).sharding.mesh.size > jax.local_device_count():
             fix = "Only one would step. Collect in a jit of its own, with local parameters."
             raise ValueError(mistake("collect", "one process's arrays", "those of several", fix))
 
-        def answer(data: np.ndarray, reply: np.ndarray) -> None:
+        def answer(request: bytes) -> bytes:
             CTRL_C.check()
             # A call to JAX might wait for the very program that waits for it.
             with lanes.lock, jax.no_execution(True):
                 stamp = lanes.stamp
                 try:
-                    act(data)
-                except Exception as error:
+                    return act(request)
+                except Exception:
                     if lanes.stamp == stamp:  # The state was refused, and no step was tried.
                         raise
-                    lanes.failure = repr(error)
                     # JAX passes on the text of this error alone, and not its cause.
                     raise RuntimeError(f"{traceback.format_exc()}\n{_ON_THREADS}") from None
-                reply[:] = lanes.data[:size]
 
-        return call_host(answer, _unmapped(data), size)
+        return call_host(answer, _unmapped(request), size)
 
 
 def wait_for_programs() -> None:

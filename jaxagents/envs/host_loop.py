@@ -23,9 +23,16 @@ from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.evaluation import Evaluation
 from jaxagents.envs.host_env import EnvList, HostEnv, refuse_drawing
-from jaxagents.envs.host_lanes import ByteFormat, HostLanes, TracedLanes, wait_for_programs
+from jaxagents.envs.host_lanes import (
+    ByteFormat,
+    HostLanes,
+    TracedLanes,
+    outcome_before,
+    pack,
+    wait_for_programs,
+)
 from jaxagents.envs.interrupts import CTRL_C
-from jaxagents.envs.outcome import steps_from
+from jaxagents.envs.outcome import Outcome, steps_from
 from jaxagents.envs.policy import Policy, TimeStep, act, policy_programs
 from jaxagents.envs.policy_state import Carried, changed_leaves, split
 from jaxagents.history.fields import Fields
@@ -180,52 +187,72 @@ class HostCollector(BaseCollector):
         return {name: x for name, x in vars(self).items() if name != "_programs"}
 
     def _rows(self, state: HostState, policy: Policy, policy_state: PyTree) -> Iterator[Fields]:
-        """Rows without end. The next one overwrites their arrays."""
-        for _, extras in self._programs.of(policy, None).play(state, Carried(policy_state)):
-            outcome, action = self._lanes.packet
+        """Rows without end, as NumPy arrays."""
+        played = self._programs.of(policy, None)
+        for packet, extras in played.play(state, Carried(policy_state)):
+            outcome, action = played.format.unpack(np.frombuffer(packet, np.uint8))
             yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
 
 class _Played:
-    """The two loops over one environment with one policy."""
+    """The two loops over one environment with one policy.
+
+    The eager one puts each action after its packet, as a policy is shown that too.
+    """
 
     def __init__(self, lanes: HostLanes, policy: Source) -> None:
         self._lanes = lanes
-        self._key: jax.Array | None = None
         self.compiled = jax.jit(partial(_compiled, lanes, policy), static_argnums=2)
         one_act = partial(_act, policy, lanes.env.action_spec)
         self._act = lru_cache(32)(lambda *static: jax.jit(partial(one_act, *static)))
+        # Reading a state takes as long as several steps, so this keeps what was read of the last.
+        self._timestep: TimeStep | None = None
+        self._key: jax.Array | None = None
+        self._packet = b""
+        self.format: Any = None
 
     def eager(self, state: HostState, carried: Carried, num_steps: int) -> tuple[HostState, Steps]:
-        lanes, played = self._lanes, self.play(state, carried)
-        packets, extras = zip((lanes.data.copy(), None), *islice(played, num_steps), strict=True)
-        stacked = None if extras[1] is None else jax.tree.map(lambda *x: np.array(x), *extras[1:])
-        lanes.timestep, rollout = _rollout(lanes.format, np.array(packets), stacked)
+        played, first = self.play(state, carried), self._packet
+        packets, extras = zip(*islice(played, num_steps), strict=True)
+        rows = np.frombuffer(b"".join((first, *packets)), np.uint8).reshape(num_steps + 1, -1)
+        stacked = None if extras[0] is None else jax.tree.map(lambda *x: np.array(x), *extras)
+        timestep, steps = _rollout(self.format, rows, stacked)
+        self._timestep, self._packet = timestep, packets[-1]
         count, stamp = ((int(x) + num_steps) % 2**32 for x in (state._count, state._stamp))
-        return HostState(lanes.timestep, state.key, np.uint32(count), np.uint32(stamp)), rollout
+        return HostState(timestep, state.key, np.uint32(count), np.uint32(stamp)), steps
 
-    def play(self, state: HostState, carried: Carried) -> Iterator[tuple[np.ndarray, PyTree]]:
+    def play(self, state: HostState, carried: Carried) -> Iterator[tuple[bytes, PyTree]]:
         """Each `next` takes a step on this thread, and gives its packet and the policy's extras."""
         wait_for_programs()
-        self._lanes.go_on_from(state.timestep, int(state._stamp))
-        if state.key is not self._key:  # Reading a key takes as long as a step.
+        lanes, timestep, stamp = self._lanes, state.timestep, int(state._stamp)
+        lanes.require_latest(stamp)
+        if timestep is not self._timestep:
+            outcome = outcome_before(timestep, stamp, lanes.env.has_filler)
+            parts = outcome, timestep.previous_action
+            packet = pack(parts).tobytes()
+            with lanes.lock:
+                lanes.resume(ByteFormat.of(outcome), packet)
+            self._timestep, self._packet, self.format = timestep, packet, ByteFormat.of(parts)
+        if state.key is not self._key:
             self._words = jax.random.key_data(state.key).tolist()
             self._key, self._kind = state.key, jax.random.key_impl(state.key)
-        return self._steps(int(state._count), int(state._stamp), carried)
+        return self._steps(int(state._count), stamp, carried)
 
-    def _steps(self, count: int, stamp: int, carried: Carried) -> Iterator[Any]:
-        lanes, packet, program = self._lanes, self._lanes.data.copy(), None
+    def _steps(self, count: int, stamp: int, carried: Carried) -> Iterator[tuple[bytes, PyTree]]:
+        lanes, packet, program = self._lanes, self._packet, None
         while True:
-            program = program or self._act(lanes.format, self._kind, carried.structure)
+            program = program or self._act(self.format, self._kind, carried.structure)
             words = np.array([*self._words, count % 2**32], np.uint32)
-            changed, rebuilt, action, extras = program(carried.leaves, words, packet)
+            seen = np.frombuffer(packet, np.uint8)
+            changed, rebuilt, action, extras = program(carried.leaves, words, seen)
             carried.update(changed)
             if rebuilt:
                 carried.hold(*rebuilt)
                 program = None
+            action = list(map(np.asarray, action))
             with lanes.lock:
-                lanes.step(stamp, action)
-                count, stamp, packet = count + 1, lanes.stamp, lanes.data.copy()
+                packet = b"".join([lanes.step(stamp, action), *map(np.ndarray.tobytes, action)])
+                count, stamp = count + 1, lanes.stamp
             yield packet, extras
 
 
@@ -251,7 +278,7 @@ def _act(
 ) -> Any:
     """The policy's part of an eager step. `words` are the key's data, and then the step's count."""
     key, _ = TracedLanes.keys(jax.random.wrap_key_data(words[:-1], impl=kind), words[-1])
-    timestep = format.unpack(packet).timestep()
+    timestep = Outcome.timestep(*format.unpack(packet))
     after, action, extras = act(policy, structure.unflatten(leaves), timestep, key, action_spec)
     if jax.tree.structure(after) != structure:
         return {}, (after,), jax.tree.leaves(action), extras
@@ -261,9 +288,9 @@ def _act(
 @partial(jax.jit, static_argnums=0)
 def _rollout(format: ByteFormat, packets: jax.Array, extras: PyTree) -> tuple[TimeStep, Steps]:
     """Where the lanes end, and their steps. The first packet is the one before those."""
-    start, end = (format.unpack(packets[row]).timestep() for row in (0, -1))
-    before, (outcome, action) = format.unpack(packets[:-1]), format.unpack(packets[1:])
-    own = {"observation": before.outcome.observation, "action": action, "extras": extras}
+    start, end = (Outcome.timestep(*format.unpack(packets[row])) for row in (0, -1))
+    (before, _), (outcome, action) = format.unpack(packets[:-1]), format.unpack(packets[1:])
+    own = {"observation": before.observation, "action": action, "extras": extras}
     return end, steps_from(start, outcome.results() | own)
 
 

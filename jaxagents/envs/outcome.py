@@ -20,8 +20,8 @@ _RESULTS = ("next_observation", "reward", "terminated", "truncated", "info")
 class Outcome(NamedTuple):
     """A step of all lanes. `env_state` and `observation` are those to go on from.
 
-    Only an environment with filler gives the last two fields. `next_valid` is a forecast, which
-    the next step's `valid` may correct.
+    Only an environment with filler gives the last two fields. `next_filler` is a forecast, which
+    the next step's `filler` may correct.
     """
 
     env_state: PyTree
@@ -32,8 +32,8 @@ class Outcome(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
     info: PyTree
-    valid: Any = None
-    next_valid: Any = None
+    filler: Any = None
+    next_filler: Any = None
 
     @property
     def ended(self) -> jax.Array:
@@ -42,13 +42,13 @@ class Outcome(NamedTuple):
     def results(self) -> Fields:
         """The environment's part of a row, which is zero in filler."""
         row = {name: getattr(self, name) for name in _RESULTS}
-        return row if self.valid is None else mask(self.valid, row) | {"valid": self.valid}
+        return row if self.filler is None else mask(~self.filler, row) | {"valid": ~self.filler}
 
     def timestep(self, action: PyTree) -> TimeStep:
         """What the policy sees next, having taken `action`."""
         is_first, valid = self.ended, jnp.ones_like(self.terminated)
-        if self.valid is not None:
-            is_first, valid = (is_first | ~self.valid) & self.next_valid, self.next_valid
+        if self.filler is not None:
+            is_first, valid = (is_first | self.filler) & ~self.next_filler, ~self.next_filler
         before = mask(~is_first, (action, self.reward, self.info))
         return TimeStep(self.observation, is_first, valid, *before)
 

@@ -153,11 +153,11 @@ class Vector:
             observation = where(ended, self.observations.leaves(fresh), successor)
         return observation, successor, reward, terminated, truncated, partial(self._info, info)
 
-    def filler(self, expected: np.ndarray, ended: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def filler(self, expected: np.ndarray, *ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         beneath = self._beneath
         if beneath.games:
-            return ~beneath.games.restarted, ~beneath.games.will_restart
-        return expected, ~(expected & (ended if beneath.ended is None else beneath.ended))
+            return beneath.games.restarted, beneath.games.will_restart
+        return expected, (ends[0] | ends[1] if beneath.ended is None else beneath.ended)
 
     @cached_property
     def _beneath(self) -> "_Beneath":
