@@ -89,6 +89,7 @@ class HostLanes:
     ) -> None:
         self.env, self._info_fn, self.stamp = env, info_fn, stamp
         self.format: Any = None
+        self._next_filler: Any = None
         self.lock = threading.Lock()
         self._failure = ""  # A step's error, which is lost if a program's results are thrown away.
 
@@ -152,7 +153,7 @@ class HostLanes:
         self.format, self.packet = format, packet
         first = format.unpack(np.frombuffer(packet, np.uint8).copy())
         self._reward, self._info = first.reward, first.info
-        self._next_filler: np.ndarray = first.next_filler
+        self._next_filler = first.next_filler
         self._columns: dict[str, np.ndarray] = dict(named_leaves(first.info, "info_fn(info)"))
         sizes = (x.nbytes for x in jax.tree.leaves(first.observation))
         self._observation_end = STAMP.size + sum(sizes)
