@@ -84,6 +84,14 @@ def test_flax_bytes_open():
     assert_holds_what_it_held("plain_wrapped", serialization.from_bytes(like()["host"], saved))
 
 
+def test_flax_bytes_of_several_buffers_open_where_only_some_hold_invalid_rows():
+    holed = serialization.msgpack_restore((FOLDER / "plain_wrapped.msgpack").read_bytes())
+    empty = jax.tree.map(np.zeros_like, holed)
+    both = jax.tree.map(lambda *x: np.stack(x), holed, empty)
+    opened = serialization.from_state_dict(like()["mapped"], both)
+    assert_holds_what_it_held("plain_wrapped", jax.tree.map(lambda x: x[0], opened))
+
+
 def test_an_old_checkpoint_of_the_other_layout_is_refused():
     swapped = like() | {"plain_wrapped": like()["shared_wrapped"]}
     with pytest.raises(ValueError, match="plain_wrapped"):

@@ -206,7 +206,7 @@ def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]
         return xp.ones_like(valid), xp.ones_like(valid[:1]), None
     seen, later = data["observation"], data["next_observation"]
     earlier = jax.tree.map(_after, last, later)
-    close = _all_leaves(_close, *jax.tree.map(lambda x: x[:1], (seen, earlier, valid)))
+    close = nearly_equal(*jax.tree.map(lambda x: x[:1], (seen, earlier, valid)))
     newest = jax.tree.map(lambda x: x[-1], later)
     newest = where(valid[-1], newest, jax.tree.map(xp.zeros_like, last))
     return same_bits(seen, earlier, valid), close, newest
@@ -215,6 +215,11 @@ def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]
 def same_bits(a: PyTree, b: PyTree, like: Any) -> Any:
     """Flags `like` these: whether the two observations are equal, bit for bit."""
     return _all_leaves(_same_bits, a, b, like)
+
+
+def nearly_equal(a: PyTree, b: PyTree, like: Any) -> Any:
+    """The same, up to the rounding by which two compiled programs may differ."""
+    return _all_leaves(_close, a, b, like)
 
 
 def _all_leaves(test: Any, a: PyTree, b: PyTree, like: Any) -> Any:
@@ -237,16 +242,19 @@ def _same_bits(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _close(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
-    """A number may be off by its last digit, and by the error of a sum as large as any of them."""
+    """A number may be off by its last digit, and by 16 roundings of the largest that is off.
+
+    Numbers that are equal add no slack, or one that is large and constant would hide the rest.
+    """
     digits = [jnp.finfo(x.dtype).eps for x in (a, b) if jnp.issubdtype(x.dtype, jnp.floating)]
     if not digits:
         return _same_bits(a, b, axes)
     xp, wide = namespace(a, b), sum_dtype(a, b)
     a, b = a.astype(wide), b.astype(wide)
-    size = xp.where(xp.isfinite(a), abs(a), 0)
+    equal = (a == b) | (xp.isnan(a) & xp.isnan(b))
+    size = xp.where(xp.isfinite(a) & ~equal, abs(a), 0)
     with np.errstate(all="ignore"):
         excess = abs(a - b) - max(map(float, digits)) * size
-    equal = (a == b) | (xp.isnan(a) & xp.isnan(b))
     excess = xp.where(equal, 0, xp.where(xp.isnan(excess), np.inf, excess))
     return excess.max(axes, initial=0) <= 16 * float(np.finfo(wide).eps) * size.max(axes, initial=0)
 

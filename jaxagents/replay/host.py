@@ -76,7 +76,8 @@ class HostReplay:
         self._state = self._allocate(shapes)
         self._view = host_memory.seen_by_jax(self._state, self._cpu)
         # A read holds the first lock, a save the second, and a write both. A signal's handler may
-        # take them again. Ctrl-C could strike inside a wrapper, so they are taken by a bare `with`.
+        # read or save meanwhile. Each is taken by a bare `with`, since Ctrl-C could strike inside a
+        # wrapper.
         self._reading, self._saving = threading.RLock(), threading.RLock()
         self._is_whole = True
 
@@ -293,6 +294,10 @@ class HostReplay:
 
     def _write(self, change: Callable[[], object], replaces: bool = False) -> None:
         """Runs `change` alone. One that `replaces` all that is held also mends a failed write."""
+        locks: Any = self._reading, self._saving
+        if any(lock._is_owned() for lock in locks):
+            fix = "In a signal's handler, set a flag, and write once that call has returned."
+            raise RuntimeError(f"This thread is in the middle of a read or a save. {fix}")
 
         def when_free() -> None:
             # It never waits for one lock with the other in hand, so reads go on during a save.

@@ -144,15 +144,16 @@ def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> 
 
 def _moved(tree: Any, source: np.ndarray) -> Any:
     """The sum tree, an object or a checkpoint's dict, with each weight taken from `source`."""
-    old = tree.levels if isinstance(tree, Priorities) else tree["levels"]
-    old = [old[str(i)] for i in range(len(old))] if isinstance(old, dict) else old
+    old: Any = tree.levels if isinstance(tree, Priorities) else tree["levels"]
+    names = list(map(str, range(len(old)))) if isinstance(old, dict) else []  # In Flax's bytes.
+    old = [old[name] for name in names] or old
     levels, weights = [], np.asarray(old[0])[source]
     for level in old:
         levels.append(np.pad(weights, (0, len(level) - len(weights))))
         weights = levels[-1].reshape(-1, len(old[-1])).sum(1)
     if isinstance(tree, Priorities):
         return dataclasses.replace(tree, levels=tuple(levels))
-    return tree | {"levels": levels}
+    return tree | {"levels": dict(zip(names, levels, strict=True)) if names else levels}
 
 
 def _select(tree: Any, index: Any) -> Any:

@@ -111,7 +111,7 @@ def test_only_rows_that_follow_on_are_joined():
         assert (recording.num_episodes, recording.num_dropped) == (1, 1)
         for steps in (whole[:1], whole[2:]):  # A rollout was skipped.
             recording.add(steps)
-        assert (recording.num_episodes, recording.num_dropped) == (1, 3)
+        assert (recording.num_episodes, recording.num_dropped) == (1, 2)
         for part in (slice(2), slice(2, 3), slice(3, 4)):  # With no `is_first` to go by.
             recording.add(jax.tree.map(lambda x, part=part: x[part], episode(4)))
         recording.add(episode(5).replace(is_first=[1, 0, 1, 0, 0]))
@@ -381,3 +381,43 @@ def test_memory_holds_only_the_unfinished_episodes():
     dataset, peak = recording.close(), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert dataset.total_episodes == 30 and peak < 8 * seen.nbytes
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("demonstrations", [1, 3])
+def test_logs_whose_last_rows_were_given_up_for_successors_keep_every_episode(
+    demonstrations, flushes
+):
+    spec = ja.specs.ArraySpec((), np.float32)
+    with writer(observation_spec=spec, action_spec=spec) as made:
+        for start in (0, 100, 200):
+            x = start + np.arange(5 * demonstrations, dtype=np.float32)
+            made.add(ja.Steps.from_flat(x, x, None, lengths=[5] * demonstrations).with_successors())
+            if flushes:
+                made.flush()
+    assert lengths() == [4] * 3 * demonstrations and made.num_dropped == 0
+    assert ja.data.from_minari("made-v0").truncated.sum() == 3 * demonstrations
+
+
+def test_an_episode_goes_on_over_a_pause_and_over_rounding_and_is_dropped_once_at_a_skip():
+    steps = episode(6).replace(is_first=np.arange(6) == 0)
+    rest = steps[3:]
+    nudged = np.array(rest.observation)
+    nudged[0] = np.nextafter(nudged[0], np.float32(9))
+    with writer() as made:
+        for part in (steps[:3], steps[:1].replace(valid=np.zeros(1, bool)), rest):
+            made.add(part)
+        for part in (steps[:3], rest.replace(observation=nudged), steps[:2], steps[4:]):
+            made.add(part)
+    assert lengths() == [6, 6] and made.num_dropped == 1
+
+
+def test_wider_rewards_may_be_appended_and_a_time_stamp_is_not_rounded_in_silence():
+    append(episode(2).replace(reward=np.float32([1, 2])), "hdf5")
+    with jax.enable_x64(True):
+        append(episode(2).replace(reward=np.float64([0.1, 0.2])), "hdf5")
+        np.testing.assert_allclose(ja.data.from_minari("made-v0").reward, [1, 2, 0.1, 0.2], 1e-7)
+        timed = episode(4).replace(info={"time": 1.7e9 + np.arange(4) / 30})
+        ja.data.to_minari(timed, "timed-v0", **SPECS)
+    with pytest.warns(UserWarning, match=r"infos\['time'\].*float32"):
+        ja.data.from_minari("timed-v0", info=True)

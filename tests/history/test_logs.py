@@ -279,9 +279,26 @@ def test_joined_logs_that_share_ids_follow_their_successors(flagged):
 
 
 def test_ids_that_start_over_without_successors_get_a_warning():
-    with pytest.warns(UserWarning, match="episode_ids: .*start over at row 5"):
-        ja.Steps.from_flat(None, None, None, episode_ids=np.repeat([0, 1, 0, 1], [2, 3, 4, 2]))
-    ja.Steps.from_flat(None, None, None, episode_ids=np.repeat([0, 1, 0, 1], 3))
+    for lengths in ([2, 3, 4, 2], [3, 3, 3, 3], [1, 4, 4, 4]):
+        with pytest.warns(UserWarning, match=f"episode_ids: .*over at row {sum(lengths[:2])}"):
+            ja.Steps.from_flat(None, None, None, episode_ids=np.repeat([0, 1, 0, 1], lengths))
+    ja.Steps.from_flat(None, None, None, episode_ids=[0, 1, 0, 1])
+
+
+def test_ids_beside_floats_in_a_table_are_not_rounded_in_silence():
+    table = pytest.importorskip("pandas").DataFrame({"p": [0.5] * 3, "id": [10**17 + 1] * 3})
+    with pytest.warns(UserWarning, match=r"info\['id'\] at row 0.*float32"):
+        ja.Steps.from_flat(None, None, None, lengths=[3], info=table)
+
+
+def test_a_large_number_does_not_bring_a_memory_map_into_memory(tmp_path):
+    wide = np.memmap(tmp_path / "log", np.float64, "w+", shape=(2**16, 256))
+    wide[5, 0] = 1e5 + 0.1
+    tracemalloc.start()
+    ja.Steps.from_flat(wide, None, None, lengths=[len(wide)], host=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < wide.nbytes / 2
 
 
 def ends_of(lengths):

@@ -39,6 +39,7 @@ def test_actors_that_add_in_turn_are_never_stitched(kind, shared, own_lanes):
     [
         (np.float32, [1, 1e-9], [1 + 1e-6, -1e-7], True),
         (np.float32, [1, 0], [1, 1e-4], False),
+        (np.float32, [1e6, 0], [1e6, 0.5], False),
         (np.float32, [np.nan, np.inf], [np.nan, np.inf], True),
         (np.float32, [np.inf, 1], [np.inf, 2], False),
         (np.float32, [1, 1], [np.nan, 1], False),

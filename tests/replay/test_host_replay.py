@@ -307,3 +307,15 @@ def test_misuse_is_named_and_changes_nothing():
         replay.add(wide)
     replay.add(part(frames(0, 3), 0, 0))
     chex.assert_trees_all_equal(replay.state, before)
+
+
+def test_a_write_from_inside_a_read_is_refused_and_does_not_hang(monkeypatch):
+    steps = ja.Steps(np.zeros(2), None, np.ones(2), np.zeros(2, bool))
+    replay = ja.HostReplay(ja.ReplayBuffer(8, 1), steps)
+    replay.add(steps)
+    with monkeypatch.context() as patch:  # This is where a signal's handler would run.
+        patch.setattr(jax, "block_until_ready", lambda _: replay.add(steps))
+        with pytest.raises(RuntimeError, match=r"middle of a read.*set a flag"):
+            replay.sample(jax.random.key(0), num_windows=1, length=1)
+    replay.add(steps)
+    assert replay.size() == 4

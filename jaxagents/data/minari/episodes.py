@@ -9,16 +9,19 @@ import jax
 import numpy as np
 
 from jaxagents._core.checks import check_shape
-from jaxagents._core.errors import mistake, named_leaves
+from jaxagents._core.errors import mistake, named_leaves, warn
 from jaxagents.data.minari.files import ARROW_STEPS, EpisodeFiles, damaged, open_dataset
 from jaxagents.data.minari.spaces import cast_real, map_space
 from jaxagents.history.fields import FIELDS, FLAGS, Fields
+from jaxagents.history.logs.cells import first_rounded_id, rounding_mistake
 
 _TOO_WIDE = "If it needs 64 bits, turn them on: jax.config.update('jax_enable_x64', True)."
 
 
 class EpisodeReader:
     """The `ids` and `lengths` of a data set's episodes, and the means to read a range of them."""
+
+    _rounded: tuple[Any, ...] = ()  # The infos whose rounding has had its warning.
 
     def __init__(
         self,
@@ -167,7 +170,12 @@ class EpisodeReader:
             rows = self._info_rows(stored)
             # Minari's collector keeps the reset's info first, which belongs to no step.
             rows = rows[1:] if rows.shape[:1] == (length + 1,) else rows
-            return column(length, path, None, rows, like)
+            narrow = column(length, path, None, rows, like)
+            is_rounded = (rows.dtype, narrow.dtype) == (np.float64, np.float32)
+            if is_rounded and keys not in self._rounded and (at := first_rounded_id(rows, narrow)):
+                self._rounded = (*self._rounded, keys)
+                warn(rounding_mistake(path, rows[at]))
+            return narrow
 
         observations = columns("observations", self._row["observation"], length + 1)
         last = np.arange(length) == length - 1
@@ -176,6 +184,9 @@ class EpisodeReader:
             for name in ("terminations", "truncations")
         )
         rewards = _flat(episode["rewards"])
+        if rewards.dtype.kind == "f":  # An appended episode's may be wider than the first one's.
+            path = f"{subject}: rewards"
+            rewards = cast_real(rewards, self._row["reward"].dtype, path, _TOO_WIDE, rounds=True)
         return {
             "observation": jax.tree.map(lambda x: x[:-1], observations),
             "next_observation": jax.tree.map(lambda x: x[1:], observations),

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from jaxagents.data.minari.files import ARROW_STEPS, Storing
 from jaxagents.data.minari.spaces import cast_real, check_key, map_space
 from jaxagents.history.fields import Fields, reward_shape_of
 from jaxagents.history.steps import Steps, checked_steps, fields_of
+from jaxagents.replay.adding import nearly_equal
 from jaxagents.specs.bounds import within
 from jaxagents.specs.conversions import from_gymnasium
 
@@ -70,6 +71,13 @@ def _plain(dtype: Any) -> np.dtype:
     return dtype if isinstance(dtype, np.dtype) and dtype.kind != "V" else np.dtype(object)
 
 
+class _UnderWay(NamedTuple):
+    """A lane's episode that has no end flag yet."""
+
+    pieces: list[Fields]  # Empty if its start was not seen.
+    is_interrupted: bool  # A row that is not its own came next, so it may be over.
+
+
 class Joiner:
     """Cuts each lane into episodes, and holds the pieces of those that have not ended.
 
@@ -80,8 +88,7 @@ class Joiner:
         self._storing = storing
         self._specs = [from_gymnasium(space) for space in storing.spaces]
         self._first: Fields | None = None  # The flags and info of the first rollout, with no rows.
-        # For each lane in mid-episode, its pieces. There are none if its start was not seen.
-        self._held: dict[int, list[Fields]] = {}
+        self._held: dict[int, _UnderWay] = {}
         self.dropped = 0
 
     def episodes(self, fields: Fields, first_id: int) -> Iterator[Fields]:
@@ -96,19 +103,25 @@ class Joiner:
         held, dropped, number = dict(self._held), self.dropped, first_id
         for lane in range(fields["valid"].shape[1]):
             column = jax.tree.map(operator.itemgetter((slice(None), lane)), fields)
-            for rows, is_last in _cuts(column):
+            if lane in held and not column["valid"][:1].all():
+                held[lane] = held[lane]._replace(is_interrupted=True)
+            for rows in _cuts(column):
                 name = f"episode {number} (from row {rows[0]}{f' of lane {lane}' * has_lanes})"
-                piece, pieces = self._piece(column, rows, name), held.pop(lane, None)
+                piece, before = self._piece(column, rows, name), held.pop(lane, None)
                 marked = column["is_first"] is not None and column["is_first"][rows[0]]
-                if pieces is not None and (marked or (pieces and not _follows(pieces[-1], piece))):
-                    pieces, dropped = None, dropped + 1
-                if pieces is None:
-                    pieces = [piece] if marked or column["is_first"] is None else []
-                elif pieces:
-                    pieces = [*pieces, piece]
+                starts = marked or column["is_first"] is None
+                if before and not marked and _goes_on(before.pieces, piece):
+                    pieces = before.pieces and [*before.pieces, piece]
+                else:
+                    pieces = [piece] if starts else []
+                    if before and before.pieces and before.is_interrupted:
+                        yield _joined(before.pieces)
+                        number += 1
+                    elif before and starts:  # Otherwise it is counted with the rest, at its end.
+                        dropped += 1
                 self._check_length(pieces, name)
-                if is_last and not (piece["terminations"][-1] or piece["truncations"][-1]):
-                    held[lane] = pieces
+                if not (piece["terminations"][-1] or piece["truncations"][-1]):
+                    held[lane] = _UnderWay(pieces, rows[-1] < len(column["valid"]) - 1)
                 elif pieces:
                     yield _joined(pieces)
                     number += 1
@@ -116,9 +129,13 @@ class Joiner:
                     dropped += 1
         self._first, self._held, self.dropped = first, held, dropped
 
-    def drop_held(self) -> None:
-        """Gives up on the episodes that have not ended."""
-        self._held, self.dropped = {}, self.dropped + len(self._held)
+    def interrupted(self) -> list[Fields]:
+        """The held episodes that are over, should no more steps come."""
+        return [_joined(x.pieces) for x in self._held.values() if x.pieces and x.is_interrupted]
+
+    def drop_held(self, stored: int = 0) -> None:
+        """Gives up on the held episodes, of which this many were stored."""
+        self._held, self.dropped = {}, self.dropped + len(self._held) - stored
 
     def _like_first(self, fields: Fields) -> Fields:
         given = jax.tree.map(lambda x: x[:0].copy(), {k: fields[k] for k in ("valid", "info")})
@@ -156,21 +173,22 @@ class Joiner:
         }
 
 
-def _cuts(column: Fields) -> Iterator[tuple[np.ndarray, bool]]:
-    """One lane's valid rows, cut after each end and before each start; and which cut is last."""
+def _cuts(column: Fields) -> list[np.ndarray]:
+    """The rows of each of one lane's runs."""
     rows = np.flatnonzero(column["valid"])
-    opens = preceding((column["terminated"] | column["truncated"])[rows], False)
+    opens = preceding(column["terminated"] | column["truncated"] | ~column["valid"], False)[rows]
     if column["is_first"] is not None:
         opens |= column["is_first"][rows]
-    for cut in np.split(rows, np.flatnonzero(opens)):
-        if len(cut):
-            yield cut, cut[-1] == rows[-1]
+    return [cut for cut in np.split(rows, np.flatnonzero(opens)) if len(cut)]
 
 
-def _follows(earlier: Fields, later: Fields) -> bool:
-    """Whether `later` starts from where `earlier` led. It does not if a rollout was skipped."""
-    pairs = zip(*(jax.tree.leaves(x["observations"]) for x in (earlier, later)), strict=True)
-    return all(np.array_equal(a[-1], b[0], equal_nan=True) for a, b in pairs)
+def _goes_on(pieces: list[Fields], later: Fields) -> bool:
+    """Whether `later` starts from where the pieces led. It does not if a rollout was skipped."""
+    if not pieces:
+        return True
+    end = jax.tree.map(lambda x: x[-1:], pieces[-1]["observations"])
+    start = jax.tree.map(lambda x: x[:1], later["observations"])
+    return nearly_equal(start, end, np.ones(1, bool)).item()
 
 
 def _joined(pieces: list[Fields]) -> Fields:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +16,7 @@ from jaxagents.data.minari.draft import Draft
 from jaxagents.data.minari.files import METADATA, PACKAGE, open_folder
 from jaxagents.data.minari.options import DataFormat, check_appendable, settle
 from jaxagents.data.minari.runs import Joiner, storable
-from jaxagents.history.fields import continues, mark_interrupted_ends
+from jaxagents.history.fields import Fields, continues, mark_interrupted_ends
 from jaxagents.history.steps import Steps
 
 if TYPE_CHECKING:
@@ -89,10 +90,7 @@ class MinariWriter:
         if self._is_closed:
             fix = "Open another with append=True."
             raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
-        episodes = self._joiner.episodes(storable(steps, "MinariWriter.add"), self.num_episodes)
-        if self._draft is None:
-            self._draft = Draft(self._minari, self._root, self._id, self._storing)
-        self._draft.write(episodes)
+        self._write(self._joiner.episodes(storable(steps, "MinariWriter.add"), self.num_episodes))
 
     def flush(self) -> None:
         """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
@@ -136,7 +134,13 @@ class MinariWriter:
             return
         if self._overwrites and (self._root / self._id).exists():
             self._discard()  # Half a recording must not replace a whole one.
+            self._joiner.drop_held()
         self._close()
+
+    def _write(self, episodes: Iterator[Fields]) -> None:
+        if self._draft is None:
+            self._draft = Draft(self._minari, self._root, self._id, self._storing)
+        self._draft.write(episodes)
 
     def _append(self, draft: Draft) -> None:
         with self._locks.FileLock(self._root / f".{self._id.replace('/', '.')}.lock"):
@@ -148,8 +152,10 @@ class MinariWriter:
 
     def _close(self) -> None:
         self._is_closed = True
-        self._joiner.drop_held()
         try:
+            if last := self._joiner.interrupted():
+                self._write(iter(last))
+            self._joiner.drop_held(len(last))
             self.flush()
         except Exception as error:
             if self._draft is not None:

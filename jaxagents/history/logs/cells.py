@@ -21,6 +21,9 @@ class Column:
 
     def __init__(self, value: Any, name: str) -> None:
         self.name, self._headers = name, getattr(value, "columns", None)
+        # A table's integer columns, which NumPy turns into floats if there is a float beside them.
+        dtypes = [] if self._headers is None else getattr(value, "dtypes", [])
+        self._is_integer = np.array([getattr(x, "kind", "") in ("i", "u") for x in dtypes] or False)
         if is_masked(value):
             value = np.where(value.mask, None, value.data)
         try:
@@ -94,26 +97,14 @@ class Column:
             raise TypeError(mistake(self._first(wrong, rows), "numbers", found, fix))
 
     def _warn_of_rounding(self, wide: np.ndarray, narrow: np.ndarray, rows: Any) -> None:
-        """Rounding is harmless to a measurement, but not to an id or a time stamp."""
-        if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(narrow, len(narrow))):
-            return
-        wide = np.where(np.isfinite(wide), wide, 0)
-        error = np.where(np.abs(wide) > _LARGE, np.abs(wide - narrow), 0)
-        # An id is a whole number. A time stamp moves little from row to row, for its size.
-        is_id = ((wide == np.floor(wide)) & (np.abs(wide) <= 2**53)).all(0)
-        change = np.abs(np.diff(wide, axis=0))
-        blurred = (change > 0) & (error[1:] > change / 1000)
-        is_stamp = 2 * blurred.sum(0) > (change > 0).sum(0)
-        if (lost := (error > 0) & (is_id | is_stamp)).any():
-            found = f"{wide[lost][0]}, which becomes {float(narrow[lost][0])}"
-            fix = (
-                "Count a time stamp from the first one, and number ids from 0. If rounding does "
-                "no harm, cast the column to float32 yourself."
-            )
-            warn(mistake(self._first(lost, rows), "a number that float32 holds", found, fix))
+        if place := first_rounded_id(wide, narrow, self._is_integer):
+            warn(rounding_mistake(self._at(place, rows), wide[place]))
 
     def _first(self, gaps: np.ndarray, rows: np.ndarray | None) -> str:
-        row, *within = np.unravel_index(gaps.argmax(), gaps.shape)
+        return self._at(np.unravel_index(gaps.argmax(), gaps.shape), rows)
+
+    def _at(self, place: tuple[Any, ...], rows: np.ndarray | None) -> str:
+        row, *within = place
         header = "" if self._headers is None else f"[{self._headers[within[0]]!r}]"
         return f"{self.name}{header} at row {row if rows is None else rows[row]}"
 
@@ -122,6 +113,40 @@ _FILL = (
     "Fill the cell or drop the row. If each episode's last row holds only its final "
     "observation, pass includes_final_observation=True."
 )
+
+
+def first_rounded_id(wide: np.ndarray, narrow: np.ndarray, is_integer: Any = False) -> Any:
+    """The index of the first id or time stamp that float32 has changed, or None.
+
+    An id is a whole number, and a time stamp moves little from row to row, for its size. To any
+    other number, rounding is harmless.
+    """
+    if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(narrow, len(narrow))):
+        return None
+    # For each feature: whether it is whole, how many of its changes there are and are blurred, and
+    # the first row that is rounded.
+    is_whole, changes, blurred, first = True, 0, 0, np.full(wide.shape[1:], len(wide))
+    for part in chunks(wide, len(wide), narrow):
+        start = max(part.start - 1, 0)  # With the row before, for the change from it.
+        x = np.nan_to_num(wide[start : part.stop], posinf=0, neginf=0)
+        error = np.where(np.abs(x) > _LARGE, np.abs(x - narrow[start : part.stop]), 0)
+        is_whole &= ((x == np.floor(x)) & (np.abs(x) <= 2**53)).all(0)
+        change = np.abs(np.diff(x, axis=0))
+        changes += (change > 0).sum(0)
+        blurred += ((change > 0) & (error[1:] > change / 1000)).sum(0)
+        first = np.where(error.any(0), np.minimum(first, start + (error > 0).argmax(0)), first)
+    first = np.where(is_integer | is_whole | (2 * blurred > changes), first, len(wide))
+    feature = np.unravel_index(first.argmin(), first.shape)
+    return (int(first[feature]), *feature) if first[feature] < len(wide) else None
+
+
+def rounding_mistake(subject: str, value: float) -> str:
+    found = f"{value}, which becomes {float(np.float32(value))}"
+    fix = (
+        "Count a time stamp from the first one, and number ids from 0. If rounding does no harm, "
+        "cast the column to float32 yourself."
+    )
+    return mistake(subject, "a number that float32 holds", found, fix)
 
 
 def as_vector(array: np.ndarray, name: str) -> np.ndarray:

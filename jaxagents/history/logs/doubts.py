@@ -73,8 +73,8 @@ def warn_of_restarting_ids(ids: np.ndarray) -> None:
     starts = np.flatnonzero(np.diff(ids, prepend=-1))
     blocks, lengths = ids[starts], np.diff(starts, append=len(ids))
     restarts = blocks[1:] == 0
-    # Environments that run side by side take turns too, but for equally many rows.
-    in_turns = lengths.min() == 1 or lengths.min() == lengths.max()
+    # Environments that run side by side count up and start over too, but a row at a time.
+    in_turns = np.median(lengths) == 1
     if (restarts | (np.diff(blocks) == 1)).all() and not in_turns:
         found = f"ids that start over at row {starts[1:][restarts][0]}"
         fix = (
