@@ -9,32 +9,19 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_batching import sequential_vmap
 
-from jaxagents._core.loops import vary_alike
 from jaxagents._core.methods import dispatch
+from jaxagents._core.unstable import philox_bits
 
 
 def uniform_below(key: jax.Array, limit: jax.Array, count: int) -> jax.Array:
     """`count` uint32s in `[0, limit)`; `limit` is a scalar, or one for each."""
     default = partial(jax.random.bits, shape=(2, count), dtype=jnp.uint32)
-    high, low = dispatch("auto", partial(_philox, shape=(2, count)), default, key)
+    high, low = dispatch("auto", partial(philox_bits, shape=(2, count)), default, key)
     limit = jnp.asarray(limit).astype(jnp.uint32)
     middle = high * limit
     carry = middle + _high_word(low, limit) < middle
     return _high_word(high, limit) + carry.astype(jnp.uint32)
-
-
-def _philox(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Calls XLA's generator directly, since JAX's own Philox keys fail in `shard_map`."""
-
-    @sequential_vmap  # Its own batching rule would ignore all seeds but the first.
-    def bits(seed: jax.Array) -> jax.Array:
-        drawn = lax.rng_bit_generator(seed, shape, jnp.uint32, lax.RandomAlgorithm.RNG_PHILOX)[1]
-        return vary_alike((drawn, seed))[0]
-
-    return bits(jnp.resize(jax.random.key_data(key), (4,)))
 
 
 def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import in_shard_map, vary, varying_axes
 
 
 def read_row(x: jax.Array, index: jax.Array, axis: int = 0) -> jax.Array:
@@ -20,31 +21,16 @@ def write_row(x: jax.Array, index: jax.Array, row: jax.Array, axis: int = 0) -> 
 
 def scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
     """`lax.scan`, which under `shard_map` also takes a carry that starts equal on all devices."""
-    while jax.sharding.get_abstract_mesh().manual_axes:
+    while in_shard_map():
         later = jax.eval_shape(lambda c, xs: step(c, jax.tree.map(first_row, xs))[0], carry, rows)
         leaves = jax.tree.leaves(carry)
-        due = [x.manual_axis_type.varying for x in jax.tree.leaves(later)]
-        if all(axes <= _varying(x) for x, axes in zip(leaves, due, strict=True)):
+        due = [varying_axes(x) for x in jax.tree.leaves(later)]
+        if all(axes <= varying_axes(x) for x, axes in zip(leaves, due, strict=True)):
             break
-        carry = jax.tree.unflatten(jax.tree.structure(carry), map(_vary, leaves, due))
+        carry = jax.tree.unflatten(jax.tree.structure(carry), map(vary, leaves, due))
     return jax.lax.scan(step, carry, rows)
 
 
 def first_row(x: jax.Array) -> jax.Array:
     """`x[0]`, or zeros of its shape if there are no rows."""
     return x[0] if len(x) else jax.numpy.zeros_like(x, shape=x.shape[1:])
-
-
-def vary_alike(tree: PyTree) -> PyTree:
-    """Makes each leaf vary over all the devices that any does. Elsewhere it does nothing."""
-    axes = frozenset().union(*map(_varying, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda x: _vary(x, axes), tree)
-
-
-def _varying(x: Any) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def _vary(x: Any, axes: frozenset[Any]) -> Any:
-    missing = tuple(axes - _varying(x))
-    return jax.lax.pcast(x, missing, to="varying") if missing else x

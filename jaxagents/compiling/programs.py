@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-import jax
-
 from jaxagents._core.errors import is_traced, mistake, warn
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import traces_of
 from jaxagents.compiling.constants import Constants, innermost
 
 Compiled = TypeVar("Compiled")
@@ -19,9 +18,6 @@ Compiled = TypeVar("Compiled")
 # Most functions are held weakly. Those that cannot be, or that equal their copies, are held
 # strongly, and only this many of them.
 _MAX_KEPT = 32
-# JAX caches the traces of inner `jit`s and loops, with their old constants. This context is part of
-# its cache key, so giving it a new value has them traced again.
-_VERSION = jax.make_user_context(None)
 
 
 class Source:
@@ -42,7 +38,7 @@ class Source:
         if self._method is not None:
             function = types.MethodType(self._method, function)
         self.constants = before = Constants(function, self.name, self._attributes)
-        with _VERSION(self._version):
+        with traces_of(self._version):
             yield function
         if paths := before.advanced(function):
             found = f"that {self.name} reads and changes it"

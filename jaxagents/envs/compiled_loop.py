@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
-from jaxagents._core.loops import scan, vary_alike
+from jaxagents._core.loops import scan
 from jaxagents._core.masking import mask
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import vary_alike
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import evaluation
 from jaxagents.envs.base import CollectorState

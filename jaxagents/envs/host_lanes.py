@@ -22,7 +22,7 @@ from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.types import PyTree
-from jaxagents._core.unstable import call_host
+from jaxagents._core.unstable import call_host, refuse_vmap
 from jaxagents.envs.host_env import HostEnv, as_rewards, keep_info, kept_of, snapshot
 from jaxagents.envs.interrupts import CTRL_C
 from jaxagents.envs.outcome import Outcome
@@ -242,15 +242,10 @@ def wait_for_programs() -> None:
         jax.effects_barrier()
 
 
-@jax.custom_batching.custom_vmap
 def _unmapped(data: jax.Array) -> jax.Array:
-    return data
-
-
-@_unmapped.def_vmap
-def _under_vmap(*_: Any) -> Any:
     fix = "Make a collector for each seed or policy, or give one more lanes."
-    raise ValueError(mistake("collect", "one use of a host environment", "a vmap over it", fix))
+    message = mistake("collect", "one use of a host environment", "a vmap over it", fix)
+    return refuse_vmap(data, message)
 
 
 def _without_gradient(action: jax.Array) -> jax.Array:

@@ -3,21 +3,18 @@
 Both ways give a lane the reset of its own key, so they differ in cost alone.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
-from jaxagents._core.loops import vary_alike
 from jaxagents._core.masking import where
 from jaxagents._core.methods import dispatch
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import vary_alike, with_vmap_rule, without_closure, work_of
 
 Resets = Literal["eager", "lazy", "auto"]
 # For each input of a reset, whether it has each axis of the lanes. `vmap` adds an axis to those.
@@ -39,23 +36,16 @@ def lazily(
     """The same as `eagerly`, but it resets no lane in vain. Gradients use the eager way."""
     # The transformations below cannot see what `reset` closes over, so that becomes an input too.
     lane = [x[0] if has[0] else x for x, has in zip(inputs, axes, strict=True)]
-    program, shapes = jax.make_jaxpr(reset, return_shape=True)(*lane)
-    count = len(inputs)
-
-    def pure(*values: Any) -> PyTree:
-        leaves = jax.core.eval_jaxpr(program.jaxpr, values[count:], *values[:count])
-        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-
-    axes += ((False,),) * len(program.consts)
+    pure, constants = without_closure(reset, *lane)
+    axes += ((False,),) * len(constants)
     restart = jax.custom_jvp(_mappable(pure, axes))
     restart.defjvp(partial(jax.jvp, partial(eagerly, pure, axes)))
-    return restart(ended, [*inputs, *program.consts], now)
+    return restart(ended, [*inputs, *constants], now)
 
 
 def _mappable(reset: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]:
     """Takes a mapped axis as more lanes. A mapped loop would copy all lanes for each reset."""
 
-    @custom_vmap
     def restart(ended: jax.Array, inputs: list[Any], now: PyTree) -> PyTree:
         # A CPU is quickest a lane at a time. An accelerator needs many at once to be busy.
         width = -(-ended.size // 16)
@@ -63,7 +53,6 @@ def _mappable(reset: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]
         many = partial(_in_groups, reset, axes, width, 2 * width)
         return dispatch("auto", few, many, ended, inputs, now)
 
-    @restart.def_vmap
     def with_another_axis(size: int, mapped: Any, ended: Any, inputs: Any, now: Any) -> Any:
         def widen(x: jax.Array, has_axis: bool) -> jax.Array:
             return x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
@@ -73,7 +62,7 @@ def _mappable(reset: Callable[..., PyTree], axes: Axes) -> Callable[..., PyTree]
         wider = tuple((new, *old) for new, old in zip([True, *mapped[1][1:]], axes, strict=True))
         return _mappable(reset, wider)(ended, inputs, now), jax.tree.map(lambda _: True, now)
 
-    return restart
+    return with_vmap_rule(restart, with_another_axis)
 
 
 def _in_groups(
@@ -116,20 +105,8 @@ def _in_groups(
 
 def lazy_is_cheaper(reset: Any, step: Any) -> bool:
     """Judges from the traced programs of one lane's reset and step."""
-    work = _work(reset.jaxpr)
-    return work > _LEAST_WORK and work > _work(step.jaxpr) / 4
+    work = work_of(reset.jaxpr)
+    return work > _LEAST_WORK and work > work_of(step.jaxpr) / 4
 
 
 _LEAST_WORK = 5_000  # Below this, resetting every lane costs less than finding those that ended.
-_HASH = 20  # What making a random number costs, in plain operations.
-
-
-def _work(program: Any) -> int:
-    """Roughly how many numbers a program computes. A loop of unknown length counts once."""
-    total = 0
-    for equation in program.eqns:
-        inner = sum(map(_work, jax.extend.core.jaxprs_in_params(equation.params)))
-        sizes = sum(math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
-        weight = _HASH if equation.primitive.name.startswith("random_") else 1
-        total += inner * equation.params.get("length", 1) if inner else weight * sizes
-    return total

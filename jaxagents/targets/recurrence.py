@@ -14,11 +14,11 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
-from jaxagents._core.loops import read_row, vary_alike, write_row
+from jaxagents._core.loops import read_row, write_row
 from jaxagents._core.methods import Method, dispatch
 from jaxagents._core.runs import following, preceding
+from jaxagents._core.unstable import has_vmap_rules, vary_alike, with_vmap_rule
 
 _BLOCK = 8
 _LONG = 2**15  # From this many rows, one lane is solved in parts.
@@ -77,8 +77,9 @@ def solve_forwards(link: Link, method: Method) -> jax.Array:
 
 
 def _sequential(link: Link) -> jax.Array:
-    is_long_stream = link.term.ndim == 1 and len(link.term) >= _LONG
-    return _in_parts(link) if is_long_stream else _row_by_row(link)
+    if link.term.ndim == 1 and len(link.term) >= _LONG and has_vmap_rules():
+        return with_vmap_rule(_in_parts, _side_by_side)(link)
+    return _row_by_row(link)
 
 
 def _row_by_row(link: Link, axis: int = 0) -> jax.Array:
@@ -95,7 +96,6 @@ def _row_by_row(link: Link, axis: int = 0) -> jax.Array:
     return lax.scan(step, start, length=length)[0][0]
 
 
-@custom_vmap
 def _in_parts(link: Link) -> jax.Array:
     """Solves one long lane, `[T]`, on a CPU.
 
@@ -125,7 +125,6 @@ def _in_parts(link: Link) -> jax.Array:
     return lax.fori_loop(jnp.uint32(0), jnp.uint32(_PARTS - 1), mend, x)[:length]
 
 
-@_in_parts.def_vmap
 def _side_by_side(_: int, batched: list[Link], link: Link) -> tuple[jax.Array, bool]:
     """Under `vmap` there are several lanes, which keep the processor busy without being cut."""
     axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)

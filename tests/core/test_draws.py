@@ -10,7 +10,7 @@ from jaxagents._core import draws, methods
 def test_a_draw_is_the_limit_times_a_64_bit_fraction(limit, monkeypatch):
     words = np.random.default_rng(0).integers(2**32, size=(2, 3000), dtype=np.uint32)
     words[:, :4] = [[0, 0, 2**32 - 1, 2**32 - 1], [0, 2**32 - 1, 0, 2**32 - 1]]
-    monkeypatch.setattr(draws, "_philox", lambda key, shape: jnp.asarray(words))
+    monkeypatch.setattr(draws, "philox_bits", lambda key, shape: jnp.asarray(words))
     with jax.default_device(jax.devices("cpu")[0]):
         found = draws.uniform_below(jax.random.key(0), jnp.int32(limit), 3000)
     assert found.tolist() == [(high << 32 | low) * limit >> 64 for high, low in words.T.tolist()]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxagents._core.errors import is_traced, mistake
+from jaxagents._core.errors import mistake
+from jaxagents._core.unstable import is_compiling
 
 Batch = TypeVar("Batch", covariant=True)
 
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
     Rows = typing_extensions.TypeVar("Rows", default=jax.Array)
 else:
     Rows = TypeVar("Rows")
-
-# Under a trace, even a jitted constant comes back as a tracer.
-_constant = jax.jit(lambda: 0)
-
-
-def is_compiling(*values: Any) -> bool:
-    """Whether work on `values` is being traced, even if they are concrete and closed over."""
-    return is_traced(values) or is_traced(_constant())
 
 
 def require_eager(subject: str, fix: str, *values: Any) -> None:

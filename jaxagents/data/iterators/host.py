@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jax.extend.core import get_opaque_trace_state
 
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import current_trace, is_compiling, refuse_vmap
 from jaxagents.data.iterators.base import (
     DatasetIterator,
-    is_compiling,
     past_the_end,
     require_eager,
     require_single,
@@ -55,7 +54,7 @@ class HostIterator(DatasetIterator[Any]):
 
     def __init__(self, layout: Layout | None, cursor: _Cursor, chunk: list[Any]) -> None:
         self._layout, self._cursor, self._chunk = layout, cursor, chunk
-        self._trace = get_opaque_trace_state()
+        self._trace = current_trace()
         self._source = None
         # JAX also unflattens shapes, axes and other stand-ins, which are left as they are.
         if isinstance(cursor, _Cursor) and all(map(_is_concrete_scalar, cursor)):
@@ -89,7 +88,7 @@ class HostIterator(DatasetIterator[Any]):
             return self._next_on_host(layout, check)
         # The host would not notice a chunk being read twice. So an iterator from another trace
         # drops its chunk, and one from this trace is marked as read, by a source of zero.
-        if self._trace != get_opaque_trace_state():
+        if self._trace != current_trace():
             cursor = cursor.without_chunk()
         elif is_traced(cursor):
             self._cursor = cursor.without_chunk()._replace(source=np.uint32(0))
@@ -151,7 +150,7 @@ def _next_on_device(
         ]
         return False, jnp.uint32(0), rows, more, chunk
 
-    cursor = _refuse_vmap(cursor)
+    cursor = refuse_vmap(cursor, mistake("iterator", "one iterator", "one under vmap", _MAP_FIX))
     needs_refill = (cursor.row >= cursor.rows) & ((cursor.more != 0) | check)
     # Runs once or not at all. A `cond` would copy the chunk at every step.
     _, row, rows, more, chunk = jax.lax.while_loop(
@@ -182,15 +181,3 @@ def _split_64_bits(leaf: np.ndarray) -> np.ndarray:
     """Splits 64-bit numbers in two, since a callback's thread may not see `enable_x64`."""
     wide = leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iuf"
     return leaf[..., None].view(np.uint32) if wide else leaf
-
-
-@jax.custom_batching.custom_vmap
-def _refuse_vmap(cursor: _Cursor) -> _Cursor:
-    return cursor
-
-
-@_refuse_vmap.def_vmap
-def _under_vmap(axis_size: int, in_batched: Any, cursor: _Cursor) -> tuple[_Cursor, _Cursor]:
-    if any(in_batched[0]):
-        raise ValueError(mistake("iterator", "one iterator", "one under vmap", _MAP_FIX))
-    return cursor, in_batched[0]

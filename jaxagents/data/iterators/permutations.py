@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core.draws import uniform_below
-from jaxagents._core.loops import vary_alike
 from jaxagents._core.methods import dispatch
+from jaxagents._core.unstable import mapped_in_turn, vary_alike
 
 
 def permutation(key: jax.Array, size: int) -> jax.Array:
@@ -35,7 +35,7 @@ def _by_swapping(size: int, key: jax.Array) -> jax.Array:
 
 
 # Under a plain `vmap` the loop's scalar updates would become scatters, which are far slower.
-@jax.custom_batching.sequential_vmap
+@mapped_in_turn
 def _insert(places: jax.Array) -> jax.Array:
     """Puts each `i` at `places[i] <= i`, and moves what was there to `i`."""
     chex.assert_rank(places, 1)

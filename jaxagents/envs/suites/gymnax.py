@@ -12,6 +12,7 @@ from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.masking import where
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import outside_any_trace
 from jaxagents.envs.collector import EnvCollector
 from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.suites import common
@@ -164,7 +165,7 @@ def _check_final_observation(env: Any, params: PyTree, action_spec: PyTree) -> N
 
     # Compiled apart, so that it gives numbers even if the collector is made under `jit`.
     program = jax.jit(lambda: jax.vmap(first_step)(jax.random.split(jax.random.key(0), 8)))
-    with jax.core.eval_context():
+    with outside_any_trace():
         seen, _, _, terminated, truncated, info = jax.device_get(program())
     going = ~np.logical_or(terminated, truncated).reshape(8)
     ours, theirs = jax.tree.leaves(seen), jax.tree.leaves(info["final_observation"])

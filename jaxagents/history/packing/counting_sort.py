@@ -14,15 +14,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
 
 from jaxagents._core.loops import read_row, write_row
+from jaxagents._core.unstable import mapped_in_turn
 
 _CHUNK = 16
 
 
 # Mapped, a loop of unknown length would select over its whole carry at every step.
-@sequential_vmap
+@mapped_in_turn
 def by_counting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
     """The fields of an `Order`, for `[T, B]` flags. Its tables have an entry for each length."""
     (length, lanes), size = valid.shape, valid.size
