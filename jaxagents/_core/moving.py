@@ -42,12 +42,3 @@ def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax
         return rows.reshape(shape + inner)
 
     return jax.tree.map(put, tree)
-
-
-def store_is_first(tree: PyTree) -> PyTree:
-    """Makes each `Steps` in `tree` store its `is_first`, which can't be derived once rows move."""
-
-    def is_steps(node: object) -> bool:
-        return hasattr(type(node), "_with_is_first")
-
-    return jax.tree.map(lambda x: x._with_is_first() if is_steps(x) else x, tree, is_leaf=is_steps)

@@ -1,38 +1,36 @@
-"""The fields of `Steps` as a plain dict: checking them, and reading their boundaries."""
+"""Converting and checking the values that a user gives as the fields of `Steps`."""
 
 from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_real, namespace, sum_dtype
 from jaxagents._core.checks import STACK, check_leading, check_shape
-from jaxagents._core.chunks import build, is_mapped
+from jaxagents._core.chunks import is_mapped
 from jaxagents._core.errors import mistake, named_leaves, static_int, warn
 from jaxagents._core.flags import as_flags, holds_nan, not_flags, spoil
-from jaxagents._core.masking import mask, where
-from jaxagents._core.types import Array, PyTree
+from jaxagents._core.runs import Flags
+from jaxagents._core.types import PyTree
 
 Fields = dict[str, Any]
 
 FIELDS: tuple[str, ...] = ("observation", "action", "reward", "terminated", "truncated")
 FIELDS += ("next_observation", "valid", "is_first", "extras", "info")
-FLAGS = ("terminated", "truncated", "valid", "is_first")
+FLAGS = Flags._fields
 TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
 def checked(
     fields: Fields,
-    fresh: Collection[str] = FIELDS,
+    new: Collection[str] = FIELDS,
     reward_axes: int | Literal["any"] | None = None,
     host: bool = False,
 ) -> Fields:
     """Converts users' values to JAX arrays, checks their shapes and fills in the default flags.
 
-    Only the `fresh` fields are converted. The others are those of existing steps.
+    Only the `new` fields are converted. The others are those of existing steps.
     `reward_axes` is as the user gave it, or "any" for rewards that the library has shaped.
     With `host`, NumPy arrays stay as they are, uncopied.
     """
@@ -41,7 +39,7 @@ def checked(
             raise TypeError(mistake(name, "one value a step", None))
     out = dict(fields)
     for name in ("reward", *FLAGS):
-        if name in fresh and out[name] is not None:
+        if name in new and out[name] is not None:
             out[name] = _leaf(out[name], name, as_flags if name in FLAGS else as_real)
     reward, shape = out["reward"], out["terminated"].shape
     if len(shape) > 2:
@@ -59,17 +57,12 @@ def checked(
         reward = reward.astype(sum_dtype(reward))
     out["reward"] = spoil(wrong, reward)
     for name in TREES:
-        if name in fresh:
+        if name in new:
             out[name] = as_columns(out[name], name, shape)
         check_leading(out[name], name, shape, "terminated")
     if out["next_observation"] is not None:
         check_successors(out["observation"], out["next_observation"])
-    return out if host else out | {name: jax.tree.map(_on_device, out[name]) for name in fresh}
-
-
-def is_on_host(fields: Fields) -> bool:
-    """Whether these are the fields of NumPy steps, whose own methods keep them so."""
-    return isinstance(fields["terminated"], np.ndarray)
+    return out if host else out | {name: jax.tree.map(_on_device, out[name]) for name in new}
 
 
 def own(leaf: Any) -> Any:
@@ -141,47 +134,6 @@ def warn_of_lists(fields: Fields, shape: tuple[int, ...]) -> None:
                     found = f"a list of {len(node)} items, each of which is read as a column"
                     fix = f"If it holds one item a step, {STACK} Otherwise pass a tuple."
                     warn(mistake(path, "stacked steps", found, fix))
-
-
-def continues(fields: Fields) -> Array:
-    """The rows whose run goes on in the next row."""
-    # A derived `is_first` only ever follows a row that already ends its run.
-    done = fields["terminated"] | fields["truncated"]
-    return runs.continues(fields["valid"], done, fields["is_first"])
-
-
-def interrupted(fields: Fields) -> Array:
-    """The last row of each run that did not terminate."""
-    return fields["valid"] & ~fields["terminated"] & ~continues(fields)
-
-
-def is_first_of(fields: Fields) -> Array:
-    """`is_first` as given, or derived."""
-    if fields["is_first"] is not None:
-        return fields["is_first"]
-    return runs.episode_starts(fields["valid"], fields["terminated"] | fields["truncated"])
-
-
-def mark_interrupted_ends(fields: Fields) -> Fields:
-    """Writes every boundary into the flags, so that the runs stay apart wherever they are moved."""
-    truncated = fields["truncated"] | interrupted(fields)
-    return fields | {"truncated": truncated, "is_first": is_first_of(fields)}
-
-
-def successors_of(fields: Fields) -> PyTree:
-    """The next row's observation within a run. A terminated row has its own, and the rest zeros."""
-    goes_on, ended = continues(fields), fields["valid"] & fields["terminated"]
-
-    def leaf(x: Any) -> Any:
-        def stretch(rows: slice) -> Any:
-            following = np.minimum(np.arange(rows.start, rows.stop) + 1, len(x) - 1)
-            return where(goes_on[rows], x[following], mask(ended[rows], x[rows]))
-
-        if namespace(x, goes_on) is np:
-            return build(x, len(x), stretch)
-        return where(goes_on, jnp.roll(x, -1, axis=0), mask(ended, x))
-
-    return jax.tree.map(leaf, fields["observation"])
 
 
 def _leaf(value: Any, name: str, convert: Any = as_array) -> Any:

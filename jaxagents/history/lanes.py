@@ -14,13 +14,22 @@ from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_shape
 from jaxagents._core.errors import fail_if, mistake, require_concrete, static_int
 from jaxagents._core.meshes import on_any_mesh
-from jaxagents._core.moving import put_rows, store_is_first, take_rows
+from jaxagents._core.moving import put_rows, take_rows
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import Tree
-from jaxagents.history.fields import FIELDS, TREES, continues, mark_interrupted_ends
+from jaxagents.history.fields import FIELDS
 from jaxagents.history.packing.first_fit import first_fit
 from jaxagents.history.packing.order import Order, packed_order
-from jaxagents.history.steps import Changes, Steps, checked_steps, fields_of, from_fields
+from jaxagents.history.steps import (
+    Changes,
+    Steps,
+    checked_steps,
+    fields_of,
+    flags_of,
+    store_is_first,
+    with_ends_marked,
+)
 
 
 @pytree
@@ -83,7 +92,7 @@ def to_lanes(
     [[2, 3, 4], [5, 6, 1]]
     """
     steps, length = checked_steps(steps), static_int(length, "length", 1)
-    order = _order(from_fields(fields_of(steps) | dict.fromkeys(TREES)))
+    order = _order(flags_of(steps))
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.
@@ -109,13 +118,13 @@ def _describe(shape: Sequence[int], length: int, *facts: Any) -> str:
 
 @jax.jit
 @on_any_mesh
-def _order(steps: Steps) -> Order:
-    return packed_order(steps.valid, continues(fields_of(steps)), "auto")
+def _order(flags: Flags) -> Order:
+    return packed_order(flags.valid, flags.goes_on, "auto")
 
 
 @jax.jit
 @on_any_mesh
 def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
     shape = steps.shape
-    fields = take_rows(mark_interrupted_ends(fields_of(steps)), shape, source, valid)
-    return Lanes._unchecked(fields | {"_source": source, "_shape": shape})
+    moved = take_rows(with_ends_marked(steps), shape, source, valid)
+    return Lanes._unchecked(fields_of(moved) | {"_source": source, "_shape": shape})

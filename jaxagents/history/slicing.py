@@ -9,25 +9,29 @@ import numpy as np
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.masking import mask
-from jaxagents.history.fields import Fields, is_first_of
-
-_ALL = slice(None)
+from jaxagents._core.types import Tree
 
 
-def sliced(fields: Fields, index: Any) -> Fields:
-    """The fields at `index`: a stretch of time, and perhaps a choice of lanes."""
-    shape = fields["terminated"].shape
+def sliced(rows: Tree, shape: tuple[int, ...], index: Any) -> Tree:
+    """The `rows`, which lead with `shape`, at `index`: a stretch of time, and perhaps lanes."""
     parts = index if isinstance(index, tuple) else (index,)
     if not 1 <= len(parts) <= len(shape):
         expected = "[a:b] or [a:b, lanes]" if len(shape) == 2 else "[a:b], for steps of one lane"
         fix = "To index further axes, index that leaf."
         raise ValueError(mistake("index", expected, f"{len(parts)} indices", fix))
-    time, lanes = (*parts, _ALL)[:2]
+    time, lanes = (*parts, None)[:2]
     _check_time(time)
-    if time != _ALL:
-        # Derived from the slice alone, it would call the slice's first row an episode's start.
-        fields = jax.tree.map(lambda x: x[time], fields | {"is_first": is_first_of(fields)})
-    return fields if len(parts) == 1 else _take_lanes(fields, lanes, shape[1])
+    if cuts_time(index):
+        rows = jax.tree.map(lambda x: x[time], rows)
+    return rows if len(parts) == 1 else _take_lanes(rows, lanes, shape[1])
+
+
+def cuts_time(index: Any) -> bool:
+    """Whether `index` has a slice of time other than `:`."""
+    time = index[0] if isinstance(index, tuple) and index else index
+    return isinstance(time, slice) and any(
+        x is not None for x in (time.start, time.stop, time.step)
+    )
 
 
 def _check_time(time: Any) -> None:
@@ -42,9 +46,9 @@ def _check_time(time: Any) -> None:
         raise ValueError(mistake("index", "consecutive rows", f"a stride of {time.step}", fix))
 
 
-def _take_lanes(fields: Fields, lanes: Any, num_lanes: int) -> Fields:
+def _take_lanes(rows: Tree, lanes: Any, num_lanes: int) -> Tree:
     if isinstance(lanes, slice):
-        return jax.tree.map(lambda x: x[:, lanes], fields)
+        return jax.tree.map(lambda x: x[:, lanes], rows)
     expected = "a slice, an int, a vector of ints, or a flag a lane"
     if lanes is None or lanes is Ellipsis:
         raise TypeError(mistake("lanes", expected, lanes))
@@ -60,9 +64,9 @@ def _take_lanes(fields: Fields, lanes: Any, num_lanes: int) -> Fields:
         # A lane that does not exist cannot be refused here, so it comes back as padding.
         lanes = lanes.astype(int)
         exists = ((-num_lanes <= lanes) & (lanes < num_lanes))[None]
-        taken = jax.tree.map(lambda x: jnp.asarray(x)[:, lanes], fields)
+        taken = jax.tree.map(lambda x: jnp.asarray(x)[:, lanes], rows)
         return mask(exists, taken)
     lanes = np.asarray(lanes, np.int64)
     if (outside := lanes[(lanes < -num_lanes) | (lanes >= num_lanes)]).size:
         raise ValueError(mistake("lanes", f"numbers of the {num_lanes} lanes", outside[0]))
-    return jax.tree.map(lambda x: x[:, lanes], fields)
+    return jax.tree.map(lambda x: x[:, lanes], rows)

@@ -13,27 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.masking import spread
+from jaxagents._core.arrays import as_arrays, namespace
+from jaxagents._core.checks import check_like
+from jaxagents._core.chunks import build
+from jaxagents._core.errors import is_traced, mistake, static_int
+from jaxagents._core.masking import mask, spread, where
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.episodes import concatenate
 from jaxagents.history.fields import (
     FIELDS,
     Fields,
     checked,
-    continues,
-    interrupted,
-    is_first_of,
-    is_on_host,
-    mark_interrupted_ends,
     own,
     reward_shape_of,
-    successors_of,
     warn_of_lists,
 )
 from jaxagents.history.logs.reading import from_columns
-from jaxagents.history.slicing import sliced
+from jaxagents.history.slicing import cuts_time, sliced
 
 _stored = itemgetter(*FIELDS)
 
@@ -131,7 +128,11 @@ class Steps:
         for number, episode in enumerate(episodes):
             if not isinstance(episode, Steps):
                 raise TypeError(mistake(f"episode {number}", "Steps", type(episode).__name__))
-        return from_fields(concatenate([fields_of(each) for each in episodes], capacity))
+            if len(episode.shape) != 1:
+                fix, found = "Call flatten() on a [T, B] rollout.", f"shape {episode.shape}"
+                raise ValueError(mistake(f"episode {number}", "[T] steps", found, fix))
+        # Checked once they are joined, which is far quicker than one by one.
+        return checked_steps(_end_to_end(episodes, capacity))
 
     @staticmethod
     def from_flat(
@@ -182,7 +183,7 @@ class Steps:
         fields = from_columns(columns, marks, episode_terminated, includes_final_observation, axes)
         fields = checked(fields | {"valid": None}, FIELDS, axes, host)
         warn_of_lists(fields, fields["terminated"].shape)
-        return Steps._unchecked(fields)
+        return from_fields(fields)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -193,12 +194,12 @@ class Steps:
     def is_first(self) -> jax.Array:
         """The true start of each episode: as given, or else derived from the other flags."""
         given = vars(self)["is_first"]
-        return jnp.asarray(is_first_of(_fields_over_time(self))) if given is None else given
+        return jnp.asarray(flags_of(self).with_is_first().is_first) if given is None else given
 
     @property
     def interrupted(self) -> jax.Array:
         """The last row of each run that did not terminate."""
-        return jnp.asarray(interrupted(_fields_over_time(self)))
+        return jnp.asarray(flags_of(self).interrupted)
 
     @property
     def ends(self) -> Ends:
@@ -219,12 +220,12 @@ class Steps:
     @property
     def starts(self) -> jax.Array:
         """The first row of each run, even one that begins in mid-episode, unlike `is_first`."""
-        return self.valid & ~runs.preceding(continues(_fields_over_time(self)), False)
+        return flags_of(self).starts
 
     @property
     def position(self) -> jax.Array:
         """Each row's index within its run; zero for an invalid row."""
-        return jnp.asarray(runs.positions(self.valid, continues(_fields_over_time(self))))
+        return jnp.asarray(runs.positions(self.valid, flags_of(self).goes_on))
 
     @property
     def episode_index(self) -> jax.Array:
@@ -244,22 +245,26 @@ class Steps:
         further = reward_shape_of(vars(self))
         if reward_axes is None and further and further == reward_shape_of(changed):
             reward_axes = len(further)
-        changed = checked(changed, fields, reward_axes, is_on_host(vars(self)))
+        changed = checked(changed, fields, reward_axes, _is_on_host(self))
         changed |= {name: jax.tree.map(own, changed[name]) for name in fields}
         warn_of_lists({name: changed[name] for name in fields}, changed["terminated"].shape)
         return self._unchecked(changed)
 
     def __getitem__(self, index: slice | tuple[slice, slice | ArrayLike]) -> Steps:
         """`steps[a:b]` or `steps[a:b, lanes]`. A slice of time keeps its source's `is_first`."""
-        return Steps._unchecked(sliced(_fields_over_time(self), index))
+        steps = from_fields(fields_of(self))  # Part of some `Lanes` is plain steps.
+        _require_time(steps)
+        if cuts_time(index):
+            # Derived from the slice alone, it would call the slice's first row an episode's start.
+            steps = with_flags(steps, flags_of(steps).with_is_first())
+        return sliced(steps, self.shape, index)
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
-        fields = mark_interrupted_ends(fields_of(checked_steps(self)))
-        if len(self.shape) == 2:
-            size = math.prod(self.shape)
-            fields = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), fields)
-        return from_fields(fields)
+        steps, size = with_ends_marked(checked_steps(self)), math.prod(self.shape)
+        if len(self.shape) == 1:
+            return steps
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), steps)
 
     def with_successors(self) -> Steps:
         """Fills a missing `next_observation` from the next row.
@@ -269,15 +274,14 @@ class Steps:
         """
         if self.next_observation is not None:
             return self
-        fields = fields_of(checked_steps(self, is_on_host(vars(self))))
-        changes = {"next_observation": successors_of(fields), "is_first": is_first_of(fields)}
-        changes["valid"] = fields["valid"] & ~interrupted(fields)
+        steps = checked_steps(self, _is_on_host(self))
+        flags = flags_of(steps)
+        changes = {
+            "next_observation": _successors(steps.observation, flags),
+            "is_first": flags.with_is_first().is_first,
+            "valid": flags.valid & ~flags.interrupted,
+        }
         return self._unchecked(vars(self) | changes)
-
-    def _with_is_first(self) -> Steps:
-        if vars(self)["is_first"] is not None or len(self.shape) not in (1, 2):
-            return self
-        return self.replace(is_first=self.is_first)
 
     @classmethod
     def _unchecked(cls, attributes: Fields | Iterable[tuple[str, Any]]) -> Self:
@@ -309,20 +313,51 @@ def fields_of(steps: Steps) -> Fields:
 
 
 def from_fields(fields: Fields) -> Steps:
-    """Checked steps from fields that the library made; those left out are None."""
-    return Steps._unchecked(checked(dict.fromkeys(FIELDS) | fields, reward_axes="any"))
+    """Steps of fields that the library made, and so does not check. Those left out are None."""
+    return Steps._unchecked(dict.fromkeys(FIELDS) | fields)
+
+
+def flags_of(steps: Steps) -> Flags:
+    """The flags as stored, so `is_first` is None unless it was given."""
+    _require_time(steps)
+    return Flags(steps.terminated, steps.truncated, steps.valid, vars(steps)["is_first"])
+
+
+def with_flags(steps: Steps, flags: Flags) -> Steps:
+    """The steps with other flags, which the library made."""
+    return steps._unchecked(vars(steps) | flags._asdict())
+
+
+def with_ends_marked(steps: Steps) -> Steps:
+    """Marks each interrupted end truncated, so that runs stay apart wherever they are moved."""
+    return with_flags(steps, flags_of(steps).with_ends_marked())
+
+
+def store_is_first(tree: PyTree) -> PyTree:
+    """Makes each `Steps` in `tree` store its `is_first`, which can't be derived once rows move."""
+
+    def stored(node: Any) -> Any:
+        is_over_time = isinstance(node, Steps) and len(node.shape) in (1, 2)
+        if not is_over_time or flags_of(node).is_first is not None:
+            return node
+        return node.replace(is_first=node.is_first)
+
+    return jax.tree.map(stored, tree, is_leaf=lambda node: isinstance(node, Steps))
 
 
 def checked_steps(steps: Any, host: bool = False) -> Steps:
-    """Checks `Steps` on their way in, since unflattening validates nothing.
+    """Checks `Steps` at a public entry, since `jax.tree.map` can put anything in them.
 
     With `host`, NumPy leaves stay where they are.
     """
     if not isinstance(steps, Steps):
-        fix = "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated)."
-        fix = getattr(steps, "_steps_from", fix)  # A replay state says how to get its steps.
+        fix = (
+            "Wrap the arrays: ja.Steps(observation, action, reward, terminated, truncated). For "
+            "the steps that a replay holds, pass buffer.to_steps(state) or replay.to_steps()."
+        )
         raise TypeError(mistake("steps", "Steps", type(steps).__name__, fix))
-    return Steps._unchecked(checked(_fields_over_time(steps), FIELDS, "any", host))
+    _require_time(steps)
+    return from_fields(checked(fields_of(steps), FIELDS, "any", host))
 
 
 def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
@@ -332,11 +367,78 @@ def in_lanes(steps: Any, num_lanes: int | None = None) -> Steps:
     if num_lanes not in (None, math.prod(shape[1:])):
         fix = "Keep the lanes as they were at init, and give a single row a time axis of 1."
         raise ValueError(mistake("steps", f"[T, {num_lanes}] rows", f"shape {shape}", fix))
-    return steps if len(shape) == 2 else jax.tree.map(lambda x: x[:, None], steps)
+    return with_lane_axis(steps)
 
 
-def _fields_over_time(steps: Steps) -> Fields:
+def with_lane_axis(steps: Steps) -> Steps:
+    """`[T]` steps as `[T, 1]`, and `[T, B]` steps as they are."""
+    return steps if len(steps.shape) == 2 else jax.tree.map(lambda x: x[:, None], steps)
+
+
+def _require_time(steps: Steps) -> None:
     if len(steps.shape) not in (1, 2):
         fix = "Stack single rows along time, and use jax.vmap for further axes."
         raise ValueError(mistake("steps", "[T] or [T, B] rows", steps.shape, fix))
-    return fields_of(steps)
+
+
+def _is_on_host(steps: Steps) -> bool:
+    """Whether these are NumPy steps, whose own methods keep them so."""
+    return isinstance(steps.terminated, np.ndarray)
+
+
+def _successors(observation: PyTree, flags: Flags) -> PyTree:
+    """The next row's observation within a run. A terminated row has its own, and the rest zeros."""
+    goes_on, ended = flags.goes_on, flags.valid & flags.terminated
+
+    def leaf(x: Any) -> Any:
+        def stretch(rows: slice) -> Any:
+            following = np.minimum(np.arange(rows.start, rows.stop) + 1, len(x) - 1)
+            return where(goes_on[rows], x[following], mask(ended[rows], x[rows]))
+
+        if namespace(x, goes_on) is np:
+            return build(x, len(x), stretch)
+        return where(goes_on, jnp.roll(x, -1, axis=0), mask(ended, x))
+
+    return jax.tree.map(leaf, observation)
+
+
+def _end_to_end(episodes: list[Steps], capacity: int | None) -> Steps:
+    """The work of `Steps.from_episodes`. Concrete episodes are joined on the host."""
+    traced = is_traced(episodes)
+
+    def convert(x: Any) -> Any:
+        on_device = traced or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return jnp.asarray(x) if on_device else np.asarray(x)
+
+    # Empty episodes are left out, since their dtypes mean little, unless there are no others.
+    numbered = [(i, each) for i, each in enumerate(episodes) if len(each.reward)]
+    numbered = numbered or [
+        (
+            0,
+            episodes[0]
+            if episodes
+            else Steps(None, None, np.zeros(0, np.float32), np.zeros(0, bool)),
+        )
+    ]
+    parts = [
+        with_ends_marked(jax.tree.map(convert, as_arrays(each, f"episode {i}")))
+        for i, each in numbered
+    ]
+    reward_dtype = jnp.result_type(*{part.reward.dtype for part in parts})
+    parts = [from_fields(vars(x) | {"reward": x.reward.astype(reward_dtype)}) for x in parts]
+    for (number, _), part in zip(numbered, parts, strict=True):
+        check_like(part, f"episode {number}", parts[0], f"episode {numbered[0][0]}", outer_rank=1)
+
+    total = sum(len(part.reward) for part in parts)
+    capacity = total if capacity is None else static_int(capacity, "capacity")
+    if capacity < total:
+        ends = np.cumsum([len(part.reward) for part in parts])
+        fix = f"Raise it: episode {numbered[np.argmax(ends > capacity)][0]} is the first left over."
+        raise ValueError(mistake("capacity", f"room for {total} steps", capacity, fix))
+
+    def join(*leaves: Any) -> Any:
+        xp, first = namespace(*leaves), leaves[0]
+        padding = xp.zeros_like(first, shape=(capacity - total, *first.shape[1:]))
+        return xp.concatenate([*leaves, padding])
+
+    return jax.tree.map(join, *parts)

@@ -16,8 +16,7 @@ from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import dispatch
 from jaxagents._core.moving import take_rows
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.fields import FLAGS, Fields
-from jaxagents.history.steps import Steps, fields_of, from_fields, in_lanes
+from jaxagents.history.steps import Steps, flags_of, in_lanes, with_flags
 
 Pad = Literal["zeros", "edge"]
 
@@ -49,14 +48,14 @@ def check_pad(pad: Pad) -> None:
 @partial(jax.jit, static_argnums=(2, 3, 4))
 @on_any_mesh
 def _sample(key: jax.Array, steps: Steps, num_windows: int, length: int, before: int) -> Steps:
-    shape, fields = steps.shape, fields_of(steps) | {"is_first": steps.is_first}
+    shape, flags = steps.shape, flags_of(steps).with_is_first()
     seen = jnp.cumsum(steps.valid.ravel(), dtype=jnp.int32)
     draws = uniform_below(key, seen[-1:].sum(), num_windows).astype(jnp.int32)[None]
     offsets = jnp.arange(-before, length, dtype=jnp.int32)[:, None]
     source = dispatch("auto", _search, _look_up, seen, draws) + offsets * shape[1]
     exists = (source >= 0) & (source < seen.size)
-    flags = take_rows({name: fields[name] for name in FLAGS}, shape, source, exists)
-    return from_fields(take_rows(fields, shape, source, same_run(flags, before)))
+    in_run = take_rows(flags, shape, source, exists).in_run_of(before)
+    return take_rows(with_flags(steps, flags), shape, source, in_run)
 
 
 def _search(seen: jax.Array, ranks: jax.Array) -> jax.Array:
@@ -71,16 +70,6 @@ def _look_up(seen: jax.Array, ranks: jax.Array) -> jax.Array:
     rows = jnp.arange(len(seen), dtype=jnp.int32)
     rank = jnp.where(seen > runs.preceding(seen), seen - 1, len(seen))
     return jnp.zeros_like(seen).at[rank].set(rows, mode="drop")[ranks]
-
-
-def same_run(flags: Fields, row: int) -> jax.Array:
-    """Which rows of `[T, B]` flags are in the same run as `row`."""
-    valid = flags["valid"]
-    joined = runs.joins(valid, flags["terminated"] | flags["truncated"], flags["is_first"])
-    time = jnp.arange(len(valid), dtype=jnp.int32)[:, None]
-    first = jnp.where(joined[:row], 0, time[1 : row + 1]).max(0, initial=0)
-    last = jnp.where(joined[row:], len(valid), time[row:-1]).min(0, initial=len(valid))
-    return (first[None] <= time) & (time <= jnp.where(valid[row], last, -1)[None])
 
 
 def n_step_transition(
@@ -117,7 +106,7 @@ def as_discount(discount: ArrayLike) -> Any:
 @jax.jit
 @on_any_mesh
 def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
-    shape, valid = rows.shape, same_run(fields_of(rows), 0)
+    shape, valid = rows.shape, flags_of(rows).in_run_of(0)
     reward, weight, count = n_step_sum(rows.reward, rows.terminated, valid, discount)
     last = (count - 1) * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)
     return reward, weight, take_rows(rows.next_observation, shape, last, count > 0)

@@ -18,7 +18,7 @@ from jaxagents._core.masking import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns
-from jaxagents.history.steps import from_fields, in_lanes
+from jaxagents.history.steps import from_fields, with_lane_axis
 
 Carry = TypeVar("Carry")
 Output = TypeVar("Output")
@@ -100,14 +100,15 @@ def unroll_packed(
     inputs = history.observation_features if inputs is None else inputs
     starts = jnp.arange(len(history.valid)) < history.num_episodes
     inputs, valid, starts = history.unpack((inputs, history.valid, starts))
-    flags = {"terminated": jnp.zeros_like(valid), "valid": valid, "is_first": starts}
+    never = jnp.zeros_like(valid)
+    flags = {"terminated": never, "truncated": never, "valid": valid, "is_first": starts}
     steps = from_fields(flags | {"observation": inputs, "reward": valid})
     if length is None and num_lanes is not None:
         raise ValueError(mistake("length", "a lane's length, to go with num_lanes", None))
     lanes = None
     if length is not None:
         lanes = to_lanes(steps, length=length, num_lanes=num_lanes, check=check)
-    rows = in_lanes(steps) if lanes is None else lanes
+    rows = with_lane_axis(steps) if lanes is None else lanes
     carry = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (rows.valid.shape[1], *x.shape)),
         as_arrays(initial_carry, "initial_carry"),

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake, named_leaves, static_int
-from jaxagents._core.moving import store_is_first
 from jaxagents._core.pytrees import serializable
 from jaxagents._core.types import Tree
+from jaxagents.history.steps import store_is_first
 
 __all__ = ["BatchSquash", "flatten_batch", "unflatten_batch"]
 

@@ -14,9 +14,10 @@ from jaxagents._core.checks import check_like
 from jaxagents._core.errors import fail_if, is_traced, mistake
 from jaxagents._core.keys import is_key
 from jaxagents._core.masking import where
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.fields import FLAGS, Fields, mark_interrupted_ends
-from jaxagents.history.steps import Steps, checked_steps
+from jaxagents.history.fields import FLAGS, Fields
+from jaxagents.history.steps import Steps, checked_steps, fields_of, flags_of, with_lane_axis
 from jaxagents.replay.index import BITS, Heads, ReplayState, flag, packed, put, take
 from jaxagents.replay.priorities import assign
 
@@ -27,13 +28,12 @@ def shape_of(steps: Steps) -> tuple[int, ...]:
     return (steps if is_over_time else checked_steps(steps)).shape
 
 
-def split(fields: Fields) -> tuple[Fields, Fields]:
-    """The data and the flags of `Steps`' fields, with an axis for lanes."""
-    if fields["terminated"].ndim == 1:
-        fields = jax.tree.map(lambda x: x[:, None], fields)
+def split(steps: Steps) -> tuple[Fields, Flags]:
+    """The data and the flags of checked steps, with an axis for lanes."""
+    steps = with_lane_axis(steps)
     # Orbax would restore a missing field as None without complaint.
-    data = {name: x for name, x in fields.items() if name not in FLAGS and x is not None}
-    return data, {name: fields[name] for name in FLAGS}
+    data = {name: x for name, x in fields_of(steps).items() if name not in FLAGS and x is not None}
+    return data, flags_of(steps)
 
 
 def stored_part(data: Fields, shared: bool) -> Fields:
@@ -83,7 +83,7 @@ def as_lanes(lanes: ArrayLike | None, num_lanes: int, shape: tuple[int, ...]) ->
 def append(
     state: ReplayState,
     data: Fields,
-    flags: Fields,
+    flags: Flags,
     exponent: float | None,
     *,
     lanes: Any = None,
@@ -95,7 +95,7 @@ def append(
     `apart` marks the rows that do not go on from the row before, though no flag says so. By default
     that is a first row which does not start from its lane's last successor.
     """
-    xp, rows, valid = namespace(state.marks), state.rows, flags["valid"]
+    xp, rows, valid = namespace(state.marks), state.rows, flags.valid
     if not valid.size:
         return state
     heads = state.heads if lanes is None else jax.tree.map(lambda x: x[lanes], state.heads)
@@ -173,17 +173,16 @@ def _evicted(places: Any, heads: Heads, added: Any, ends: Any, slots_at: Any) ->
     return xp.where(lost, oldest, places.size)
 
 
-def marked(last: Any, flags: Fields, same: Any, apart: Any) -> tuple[Any, Any]:
+def marked(last: Any, flags: Flags, same: Any, apart: Any) -> tuple[Any, Any]:
     """The `[1 + T, B]` marks of each lane's `last` step and of new rows; and which join its run.
 
     `same` says which rows start from the very successor of the row before.
     """
-    xp, valid, terminated = namespace(last), flags["valid"], flags["terminated"]
-    done = terminated | flags["truncated"]
-    was_done = flag(last, "terminated") | flag(last, "truncated")
-    is_first = flags["is_first"]
-    if is_first is None:
-        is_first = runs.episode_starts(valid, done, (was_done | ~flag(last, "valid"))[None])
+    xp, valid, terminated = namespace(last), flags.valid, flags.terminated
+    done, was_done = flags.done, flag(last, "terminated") | flag(last, "truncated")
+    if flags.is_first is None:
+        flags = flags.with_is_first(idle=(was_done | ~flag(last, "valid"))[None])
+    is_first = flags.is_first
     is_open = flag(last, "valid") & ~flag(last, "cut")
     adjacent = valid & _after(is_open, valid) & (is_first | ~apart)
     joined = adjacent & ~is_first & ~_after(was_done, done)
@@ -191,7 +190,7 @@ def marked(last: Any, flags: Fields, same: Any, apart: Any) -> tuple[Any, Any]:
     lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & same
 
     run = (last >> len(BITS))[None] + xp.cumsum(valid & ~joined, 0, np.uint32)
-    marks = run << len(BITS) | packed(flags | {"is_first": is_first, "follows": joined | lost_life})
+    marks = run << len(BITS) | packed(flags._asdict() | {"follows": joined | lost_life})
     cut = xp.concatenate([~adjacent, xp.zeros_like(adjacent[:1])])
     return xp.concatenate([last[None], marks]) | packed({"cut": cut}), joined
 
@@ -256,12 +255,12 @@ def _after(first: Any, x: Any) -> Any:
     return namespace(first, x).concatenate([first[None], x[:-1]])
 
 
-def lay_out(flags: Fields, lanes: int) -> tuple[tuple[Any, Any], Fields, Any]:
+def lay_out(flags: Flags, lanes: int) -> tuple[tuple[Any, Any], Flags, Any]:
     """For `load`: cuts the valid rows, lane after lane, into `lanes` equal ones, padded in front.
 
     Gives the `(time, lane)` that each row comes from, the flags, and which rows are `apart`.
     """
-    xp, valid = namespace(flags["valid"]), flags["valid"]
+    xp, valid = namespace(flags.valid), flags.valid
     each, odd = xp.divmod(valid.sum(dtype=np.int32), lanes)
     counts = each + (xp.arange(lanes, dtype=np.int32) < odd).astype(np.int32)
     back = xp.arange(-(-valid.size // lanes), 0, -1, dtype=np.int32)[:, None]
@@ -271,9 +270,9 @@ def lay_out(flags: Fields, lanes: int) -> tuple[tuple[Any, Any], Fields, Any]:
     row_of_rank = assign(xp.zeros_like(numbers), ranks, numbers[:-1])
     lane, time = xp.divmod(row_of_rank[rank], max(len(valid), 1))
 
-    flags = mark_interrupted_ends(flags)
-    flags = {name: x[time, lane] & (back <= counts[None]) for name, x in flags.items()}
-    flags["truncated"] |= (back == 1) & flags["valid"] & ~flags["terminated"]
+    flags = jax.tree.map(lambda x: x[time, lane] & (back <= counts[None]), flags.with_ends_marked())
+    is_cut = (back == 1) & flags.valid & ~flags.terminated
+    flags = flags._replace(truncated=flags.truncated | is_cut)
     return (time, lane), flags, ~runs.preceding(valid, False)[time, lane]
 
 

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_array, as_arrays
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int, warn
 from jaxagents._core.keys import as_key
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields
-from jaxagents.history.steps import checked_steps, fields_of
+from jaxagents.history.steps import checked_steps
 from jaxagents.history.windows import Pad, as_discount, check_pad, window_sizes
 from jaxagents.replay import adding, edits, reads
 from jaxagents.replay.index import Handles, Heads, ReplayState, check_handles
@@ -350,8 +351,8 @@ def _warn_if_costly(buffer: ReplayBuffer, state: ReplayState, steps: Steps) -> N
         )
 
 
-def _split(steps: Steps) -> tuple[Fields, Fields]:
-    return adding.split(fields_of(checked_steps(steps)))
+def _split(steps: Steps) -> tuple[Fields, Flags]:
+    return adding.split(checked_steps(steps))
 
 
 def _on_device(state: ReplayState) -> ReplayState:
@@ -371,8 +372,8 @@ def _add(
 
 @partial(jax.jit, static_argnums=0)
 def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
-    (data, flags), apart = _split(steps), None
-    if flags["valid"].shape[1] != buffer.num_lanes:
+    (data, flags), apart = adding.split(steps), None
+    if flags.valid.shape[1] != buffer.num_lanes:
         source, flags, apart = adding.lay_out(flags, buffer.num_lanes)
         data = jax.tree.map(lambda x: x[source], data)
     return adding.append(buffer.init(steps), data, flags, buffer.priority_exponent, apart=apart)

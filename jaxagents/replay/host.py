@@ -23,10 +23,11 @@ from jaxagents._core.checks import check_like
 from jaxagents._core.chunks import release
 from jaxagents._core.errors import mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields, checked
-from jaxagents.history.steps import fields_of
+from jaxagents.history.steps import fields_of, from_fields
 from jaxagents.history.windows import Pad
 from jaxagents.replay import adding, edits, host_memory, snapshots
 from jaxagents.replay.buffer import ReplayBuffer
@@ -54,8 +55,6 @@ class HostReplay:
     >>> replay.size(), sorted(set(batch.next_observation.tolist()))
     (2, [1, 2])
     """
-
-    _steps_from = "For the steps that it holds, pass replay.to_steps()."
 
     def __init__(
         self,
@@ -183,7 +182,7 @@ class HostReplay:
     def load(self, steps: Steps) -> None:
         """As `ReplayBuffer.load`. These steps replace what it held, unless they are refused."""
         data, flags = self._checked(steps)
-        state, valid, source, apart = self._state, flags["valid"], None, None
+        state, valid, source, apart = self._state, flags.valid, None, None
         if valid.shape[1] != self._buffer.num_lanes:
             source, flags, apart = adding.lay_out(flags, self._buffer.num_lanes)
         append = partial(self._append, data=data, flags=flags, source=source, apart=apart)
@@ -235,11 +234,11 @@ class HostReplay:
         index = _started(allocate(dataclasses.replace(like, data={}), None))
         return dataclasses.replace(index, data=allocate(like.data, self._directory))
 
-    def _checked(self, steps: Steps) -> tuple[Fields, Fields]:
+    def _checked(self, steps: Steps) -> tuple[Fields, Flags]:
         """The data as NumPy arrays, uncopied and so perhaps still in 64 bits, and the flags."""
         adding.shape_of(steps)
         _refuse_keys(steps)
-        data, flags = adding.split(_to_numpy(checked(fields_of(steps), (), "any")))
+        data, flags = adding.split(from_fields(_to_numpy(checked(fields_of(steps), (), "any"))))
         no_rows = as_arrays(_at(slice(0), data), "steps")
         adding.check_data(self._state, no_rows)
         models = jax.tree.leaves(no_rows)
@@ -248,13 +247,14 @@ class HostReplay:
                 for rows in _spans(x, x.shape[:2]):
                     cast(x[rows], due.dtype, name, USE_X64)
                     release(x)
-        return data, {name: x if x is None else as_flags(x, name) for name, x in flags.items()}
+        given = {name: as_flags(x, name) for name, x in flags._asdict().items() if x is not None}
+        return data, Flags(**given)
 
     def _append(
         self,
         state: ReplayState,
         data: Fields,
-        flags: Fields,
+        flags: Flags,
         lanes: Any = None,
         priorities: Any = None,
         source: Any = None,
@@ -263,7 +263,7 @@ class HostReplay:
         """`adding.append`, a piece at a time. With a `source`, it takes those rows of the data."""
         like = self._state.data | {"next_observation": self._state.heads.successor}
         like, exponent = {name: like[name] for name in data}, self._buffer.priority_exponent
-        spans = list(_spans(data, flags["valid"].shape))
+        spans = list(_spans(data, flags.valid.shape))
         for rows in spans:
             its_flags, given, breaks, origin = _at(rows, (flags, priorities, apart, source))
             piece = _at(rows if source is None else origin, data)

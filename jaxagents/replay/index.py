@@ -63,8 +63,6 @@ class ReplayState:
     heads: Heads
     priorities: Priorities | None
 
-    _steps_from = "For the steps that it holds, pass buffer.to_steps(state)."
-
     @property
     def rows(self) -> int:
         return self.marks.shape[1] - 1

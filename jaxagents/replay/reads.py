@@ -14,8 +14,8 @@ from jaxagents._core.checks import check_like, check_shape
 from jaxagents._core.draws import uniform_below
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.fields import FIELDS, FLAGS
-from jaxagents.history.steps import Steps
+from jaxagents.history.fields import FLAGS
+from jaxagents.history.steps import Steps, from_fields
 from jaxagents.history.windows import Pad, n_step_sum
 from jaxagents.replay import index
 from jaxagents.replay.index import GONE, Handles, ReplayState, Rows, flag, get, same_run, take
@@ -230,7 +230,7 @@ def _across_runs(state: ReplayState, starts: Rows, length: int, before: int) -> 
 def _steps(state: ReplayState, slots: jax.Array, marks: jax.Array) -> Steps:
     data = {name: _field(state, name, slots) for name in state.names}
     flags = {name: flag(marks, name) for name in FLAGS}
-    return Steps._unchecked(dict.fromkeys(FIELDS) | data | flags)
+    return from_fields(data | flags)
 
 
 def _reach(state: ReplayState, starts: Rows, most: int) -> jax.Array:

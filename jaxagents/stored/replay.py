@@ -106,7 +106,9 @@ def _upgraded(fields: Stored) -> Stored:
     elif "next_observation" in data:
         same = _starts_from_successor(data, flags, lane, row)
     valid = flags["valid"]
-    marks, _ = adding.marked(np.zeros(lanes, np.uint32), flags, same, runs.preceding(cut, False))
+    marks, _ = adding.marked(
+        np.zeros(lanes, np.uint32), runs.Flags(**flags), same, runs.preceding(cut, False)
+    )
     marks = marks[1:] | packed({"cut": cut})
 
     # Valid rows move up to the head, over the invalid ones. `source` is where each comes from.

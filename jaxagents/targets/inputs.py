@@ -131,8 +131,8 @@ def _evaluate(
         numbers["next_values"] = jnp.where(flags["terminated"], 0, numbers["next_values"])
     if stop_gradient:
         numbers = jax.lax.stop_gradient(numbers)
-    done = flags["terminated"] | flags.get("truncated", False)
-    goes_on = jnp.asarray(runs.continues(flags.get("valid"), done))
+    ends = runs.Flags(flags["terminated"], flags.get("truncated", False), flags.get("valid"))
+    goes_on = jnp.asarray(ends.goes_on)
     if "active" in flags:
         active = flags["active"] & flags.get("valid", True)
         numbers = _as_turns(numbers, active, goes_on)

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents.history.fields import continues
 from jaxagents.history.packing.order import packed_order
-from jaxagents.history.steps import fields_of
 from tests.oracles import episode, random_steps, runs_of
 
 
@@ -23,7 +21,7 @@ def first_fit(runs, length, num_lanes):
 @pytest.mark.parametrize(("length", "num_lanes"), [(23, 9), (7, 5), (40, 2), (50, 3)])
 def test_lanes_equal_first_fit_decreasing(length, num_lanes, x64, monkeypatch):
     if x64:  # The order that an accelerator would find.
-        order = lambda s: packed_order(s.valid, continues(fields_of(s)), "parallel")  # noqa: E731
+        order = lambda flags: packed_order(flags.valid, flags.goes_on, "parallel")  # noqa: E731
         monkeypatch.setattr("jaxagents.history.lanes._order", order)
     arrange = jax.jit(lambda s: ja.to_lanes(s, length=length, num_lanes=num_lanes, check=False))
     for seed, (end, hole) in enumerate([(0.1, 0.1), (0.03, 0), (0.3, 0.1), (0.1, 1)]):

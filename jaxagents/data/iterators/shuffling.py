@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.keys import as_key
-from jaxagents._core.moving import store_is_first
 from jaxagents._core.types import Array, PyTree
 from jaxagents.data.iterators.base import Rows
 from jaxagents.data.iterators.permutations import permutation
+from jaxagents.history.steps import store_is_first
 
 
 def movable_rows(tree: PyTree, axis: PyTree, batch_dims: int = 1) -> tuple[PyTree, int]:

@@ -14,7 +14,7 @@ from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.optional import import_optional
 from jaxagents.data.iterators.base import never_cut_short
 from jaxagents.data.minari.episodes import EpisodeReader
-from jaxagents.history.steps import Steps
+from jaxagents.history.steps import Steps, from_fields
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -102,4 +102,4 @@ class _Chunks:
         cuts = itertools.pairwise(self._cuts)
         rows = (self._episodes.read(start, stop, self._capacity) for start, stop in cuts)
         # Left on the host: compiled code reads this in a callback, which must not call JAX.
-        return never_cut_short(map(Steps._unchecked, rows))
+        return never_cut_short(map(from_fields, rows))

@@ -14,13 +14,13 @@ from jaxagents._core.types import PyTree
 from jaxagents.data.minari.files import ARROW_STEPS, Storing
 from jaxagents.data.minari.spaces import cast_real, check_key, map_space
 from jaxagents.history.fields import Fields, reward_shape_of
-from jaxagents.history.steps import Steps, checked_steps, fields_of
+from jaxagents.history.steps import Steps, checked_steps, fields_of, from_fields
 from jaxagents.specs.bounds import within
 from jaxagents.specs.conversions import from_gymnasium
 
 
-def storable(steps: Steps, purpose: str) -> Fields:
-    """The fields of `[T]` or `[T, B]` steps in NumPy, if Minari has a place for all of them."""
+def storable(steps: Steps, purpose: str) -> Steps:
+    """`[T]` or `[T, B]` steps in NumPy, if Minari has a place for all their fields."""
     require_concrete(steps, purpose, "Return the steps from compiled code, and write them.")
     fields = fields_of(checked_steps(steps, host=True))
     if further := reward_shape_of(fields):
@@ -36,7 +36,7 @@ def storable(steps: Steps, purpose: str) -> Fields:
     if jax.tree.leaves(fields["extras"]):
         fix = "Move it into the info, or drop it: steps.replace(extras=None)."
         raise ValueError(mistake("steps.extras", None, "arrays that would be lost", fix))
-    return jax.device_get(fields | {"info": _info(fields["info"], "steps.info")})
+    return from_fields(jax.device_get(fields | {"info": _info(fields["info"], "steps.info")}))
 
 
 def _info(tree: PyTree, path: str) -> dict[str, Any]:

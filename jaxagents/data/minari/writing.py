@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
-from jaxagents._core.runs import preceding
 from jaxagents._core.types import PyTree
 from jaxagents.data.minari import publishing
 from jaxagents.data.minari.draft import Draft
 from jaxagents.data.minari.files import METADATA, PACKAGE, open_folder
 from jaxagents.data.minari.options import DataFormat, check_appendable, settle
 from jaxagents.data.minari.runs import Joiner, storable
-from jaxagents.history.fields import continues, mark_interrupted_ends
-from jaxagents.history.steps import Steps
+from jaxagents.history.steps import Steps, fields_of, flags_of, with_flags
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -89,7 +87,8 @@ class MinariWriter:
         if self._is_closed:
             fix = "Open another with append=True."
             raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
-        episodes = self._joiner.episodes(storable(steps, "MinariWriter.add"), self.num_episodes)
+        fields = fields_of(storable(steps, "MinariWriter.add"))
+        episodes = self._joiner.episodes(fields, self.num_episodes)
         if self._draft is None:
             self._draft = Draft(self._minari, self._root, self._id, self._storing)
         self._draft.write(episodes)
@@ -201,12 +200,12 @@ def to_minari(
         data_format=data_format,
         jpeg_encoding=jpeg_encoding,
     )
-    fields = storable(steps, "to_minari")
-    if not fields["valid"].any():
+    steps = storable(steps, "to_minari")
+    flags = flags_of(steps)
+    if not flags.valid.any():
         raise ValueError(mistake("steps", "at least one valid row", "none"))
-    starts = fields["valid"] & ~preceding(continues(fields), False)
     try:
-        writer.add(Steps._unchecked(mark_interrupted_ends(fields) | {"is_first": starts}))
+        writer.add(with_flags(steps, flags.with_ends_marked()._replace(is_first=flags.starts)))
         writer.flush()
     finally:
         writer._discard()  # The caller still has the steps.

@@ -14,9 +14,10 @@ import numpy as np
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, same_structure
 from jaxagents._core.errors import is_traced, mistake, require_concrete
-from jaxagents._core.moving import put_rows, store_is_first, take_rows
+from jaxagents._core.moving import put_rows, take_rows
 from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.types import PyTree, Tree
+from jaxagents.history.steps import store_is_first
 
 Feature = Literal["batch_sizes", "observation_features", "actions", "rewards", "returns"]
 FEATURES = get_args(Feature)

@@ -14,10 +14,9 @@ from jaxagents._core.masking import mask, spread
 from jaxagents._core.meshes import on_any_mesh
 from jaxagents._core.methods import Method, check_method
 from jaxagents._core.types import Array, ArrayLike, PyTree
-from jaxagents.history.fields import continues
 from jaxagents.history.packing.features import FEATURES, Feature, PackedHistoryFeatures
 from jaxagents.history.packing.order import packed_order
-from jaxagents.history.steps import Steps, checked_steps, fields_of
+from jaxagents.history.steps import Steps, checked_steps, flags_of
 from jaxagents.specs import spec_features
 from jaxagents.specs.features import plain_features
 from jaxagents.targets.recurrence import Link, solve
@@ -95,7 +94,7 @@ def _pack(
         check_shape(next_values, "next_values", steps.reward.shape, "reward")
     if shape[1:] == (1,):  # XLA vectorises along the last axis.
         steps = jax.tree.map(lambda x: x[:, 0], steps)
-    goes_on = continues(fields_of(steps))
+    goes_on = flags_of(steps).goes_on
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)
     layout = PackedHistoryFeatures(
         discount, num_steps, source, sizes.astype(int), {}, features, steps.shape

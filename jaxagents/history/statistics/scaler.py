@@ -15,7 +15,7 @@ from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike
 from jaxagents.history.statistics.moments import RunningMoments, clipped
 from jaxagents.history.statistics.totals import Sum, carried_into, no_totals, rows_for, running_sum
-from jaxagents.history.steps import Steps, fields_of
+from jaxagents.history.steps import Steps, flags_of
 
 
 @pytree
@@ -75,9 +75,10 @@ def _running_returns(before: Sum, rows: Steps, discount: jax.Array) -> tuple[jax
     reward = mask(rows.valid, rows.reward).astype(before.value.dtype)
     decay = where(rows.valid, jnp.full_like(reward, discount), jnp.ones_like(reward))
     reward, decay = jnp.pad(reward, blank_row), jnp.pad(decay, blank_row, constant_values=1)
-    afresh = jnp.pad(rows.valid & (rows.terminated | rows.truncated), [(1, 0), (0, 0)])
-    if (is_first := fields_of(rows)["is_first"]) is not None:
-        afresh |= jnp.pad(is_first, [(0, 1), (0, 0)])
+    flags = flags_of(rows)
+    afresh = jnp.pad(flags.valid & flags.done, [(1, 0), (0, 0)])
+    if flags.is_first is not None:
+        afresh |= jnp.pad(flags.is_first, [(0, 1), (0, 0)])
     # `G - carried` follows the same recurrence, and is small enough to keep each reward's digits.
     carried = carried_into(afresh, before)
     returns = carried.add(running_sum(reward + (decay - 1) * carried.value, afresh, decay))

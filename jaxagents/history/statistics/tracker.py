@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.runs import preceding
+from jaxagents._core.runs import Flags, preceding
 from jaxagents.history.statistics.masked import masked_mean
 from jaxagents.history.statistics.totals import Sum, carried_into, no_totals, rows_for, running_sum
-from jaxagents.history.steps import Steps, fields_of
+from jaxagents.history.steps import Steps, flags_of
 
 
 class Episodes(NamedTuple):
@@ -72,20 +72,16 @@ class EpisodeTracker:
     def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
         """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
         rows = rows_for(self._returns, steps)
-        flags = (rows.valid, rows.terminated | rows.truncated, fields_of(rows)["is_first"])
-        tracker, episodes = _track(self, rows.reward, *flags)
+        tracker, episodes = _track(self, rows.reward, flags_of(rows))
         return tracker, jax.tree.map(lambda x: x.reshape(steps.shape + x.shape[2:]), episodes)
 
 
 @jax.jit
 def _track(
-    before: EpisodeTracker,
-    reward: jax.Array,
-    valid: jax.Array,
-    done: jax.Array,
-    is_first: jax.Array | None,
+    before: EpisodeTracker, reward: jax.Array, flags: Flags
 ) -> tuple[EpisodeTracker, Episodes]:
-    reward, ends = mask(valid, reward).astype(before._returns.value.dtype), valid & done
+    valid, is_first = flags.valid, flags.is_first
+    reward, ends = mask(valid, reward).astype(before._returns.value.dtype), valid & flags.done
     if not len(valid):
         return before, Episodes(reward, valid.astype(jnp.int32), ends)
     after_end = preceding(ends, False)
