@@ -1,12 +1,12 @@
 """Turning users' values into arrays, without losing anything."""
 
+import contextlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.casts import cast
 from jaxagents._core.errors import is_traced, mistake, named_leaves
 from jaxagents._core.types import Array, PyTree
 
@@ -46,7 +46,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def as_real(value: Any, name: str) -> Array:
-    """`as_array`, refusing the complex numbers that a cast to floats would halve."""
+    """`as_array`, but refusing complex numbers: a cast to floats would drop the imaginary part."""
     array = as_array(value, name)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         fix = "Split complex numbers into their real and imaginary parts."
@@ -91,3 +91,31 @@ def as_bounded(value: Any, name: str, low: float, high: float, fix: str, valid: 
         if wrong.any():
             raise ValueError(mistake(name, f"a number in [{low}, {high}]", numbers[wrong][0], fix))
     return array
+
+
+def cast(
+    array: np.ndarray, dtype: Any, name: str, fix: str, rounds: bool = True, expected: str = ""
+) -> np.ndarray:
+    """Casts on the host, refusing a value that changes. With `rounds`, floats may lose digits."""
+    if array.dtype == dtype:
+        return array
+    if rounds and array.dtype == np.float64 and dtype == np.float32:
+        # The usual case, at every step of a host environment. NumPy spots an overflow for free.
+        with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
+            return array.astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+        if rounds and jnp.issubdtype(dtype, jnp.inexact):
+            lost = ~np.isfinite(result) & np.isfinite(array)
+        else:
+            # Each test alone misses a case. Comparing two dtypes may round the difference away,
+            # and casting back undoes a wrapped sign.
+            lost = (result != array) | (result.astype(array.dtype) != array)
+            lost &= (result == result) | (array == array)  # A NaN that stays one is kept.
+            if array.dtype.kind == "f" and result.dtype.kind in "iu":
+                # Some CPUs cast 2.0**63 to the largest int64, which rounds back to 2.0**63.
+                lost |= array >= float(np.iinfo(result.dtype).max + 1)
+    if lost.any():
+        expected = expected or f"values that fit {result.dtype}"
+        raise ValueError(mistake(name, expected, array[lost][0], fix))
+    return result

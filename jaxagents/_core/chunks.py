@@ -41,7 +41,10 @@ def chunks(like: np.ndarray, size: int, *others: np.ndarray) -> Iterator[slice]:
 
 
 def build(like: np.ndarray, size: int, make: Callable[[slice], Any]) -> np.ndarray:
-    """`size` rows from `make(stretch)`. They go to a scratch file if `like` is mapped."""
+    """An array of `size` rows, where `make(rows)` gives any slice of it.
+
+    If `like` is a memory map, so is the result: it is written to a scratch file, chunk by chunk.
+    """
     if not (is_mapped(like) and size and like.size):
         return make(slice(0, size))
     with tempfile.TemporaryFile() as file:

@@ -18,7 +18,7 @@ _EXPECTED, _FIX = "booleans, or 0 and 1", "Pass flags, not discounts or counts."
 
 
 def as_flags(value: Any, name: str) -> Array:
-    """Returns booleans. A trace cannot check the numbers, so pass those to `not_flags` too."""
+    """Returns booleans. Traced numbers cannot be checked here: pass them to `not_flags` too."""
     flags = as_array(value, name)
     if flags.dtype == bool:
         return flags

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import namespace
-from jaxagents._core.meshes import on_any_mesh
+from jaxagents._core.devices import on_any_mesh
 from jaxagents._core.types import Array
 
 A = TypeVar("A", bound=Array)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays, as_real
 from jaxagents._core.checks import check_like
+from jaxagents._core.devices import scan
+from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
-from jaxagents._core.keys import is_key
-from jaxagents._core.loops import scan
-from jaxagents._core.masking import mask, where
+from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Source
 from jaxagents.envs import resets

@@ -9,8 +9,8 @@ from jax.dtypes import canonicalize_dtype
 
 from jaxagents import specs
 from jaxagents._core.checks import check_shape
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.keys import as_key
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.compiling.programs import Programs, Source
 from jaxagents.envs import compiled_loop, evaluation

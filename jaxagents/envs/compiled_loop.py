@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
-from jaxagents._core.loops import scan
-from jaxagents._core.masking import mask
+from jaxagents._core.devices import scan
+from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import vary_alike
 from jaxagents.compiling.programs import Source

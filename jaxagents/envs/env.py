@@ -11,7 +11,7 @@ import jax
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.masking import where
+from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
 
 Reset = Callable[[jax.Array, Any], tuple[Any, Any]]

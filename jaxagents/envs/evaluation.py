@@ -6,12 +6,12 @@ import jax
 
 from jaxagents._core.arrays import namespace
 from jaxagents._core.errors import is_traced, mistake, static_int, warn
-from jaxagents._core.masking import mask, where
+from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import TimeStep
 from jaxagents.history.fields import Fields
-from jaxagents.history.statistics.totals import Sum
-from jaxagents.history.statistics.tracker import mean_or_nan
+from jaxagents.history.moments import Sum
+from jaxagents.history.trackers import mean_or_nan
 
 MOST_STEPS = 2**31 - 1  # Steps are counted in int32.
 

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from jaxagents import specs
-from jaxagents._core.arrays import as_real
-from jaxagents._core.casts import cast
+from jaxagents._core.arrays import as_real, cast
 from jaxagents._core.checks import check_like, check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.flags import as_flags

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.keys import as_key
-from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree, Tree
 from jaxagents._core.unstable import is_tracing
 from jaxagents.compiling.programs import Programs, Source

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.masking import mask
+from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import TimeStep
 from jaxagents.history.fields import Fields

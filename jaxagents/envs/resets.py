@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxagents._core.masking import where
-from jaxagents._core.methods import dispatch
+from jaxagents._core.devices import dispatch
+from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import vary_alike, with_vmap_rule, without_closure, work_of
 

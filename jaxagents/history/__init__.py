@@ -1,17 +1,15 @@
 """`Steps` and its rearrangements."""
 
 from jaxagents.history.lanes import Lanes, to_lanes
-from jaxagents.history.packing.features import (
+from jaxagents.history.moments import RunningMoments, masked_mean, standardize
+from jaxagents.history.packing import (
     FeatureUnavailableError,
     PackedHistoryFeatures,
     PackedHistoryFeaturesView,
+    pack_history,
 )
-from jaxagents.history.packing.pack import pack_history
-from jaxagents.history.statistics.masked import masked_mean, standardize
-from jaxagents.history.statistics.moments import RunningMoments
-from jaxagents.history.statistics.scaler import ReturnScaler
-from jaxagents.history.statistics.tracker import Episodes, EpisodeTracker
 from jaxagents.history.steps import Steps
+from jaxagents.history.trackers import Episodes, EpisodeTracker, ReturnScaler
 from jaxagents.history.windows import n_step_transition, sample_windows
 
 __all__ = [

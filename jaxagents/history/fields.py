@@ -94,7 +94,11 @@ def _check_reward(reward: Any, shape: tuple[int, ...], reward_axes: Any) -> None
 
 
 def as_columns(tree: PyTree, name: str, shape: tuple[int, ...], convert: Any = None) -> PyTree:
-    """Converts each leaf. A list of numbers cannot be a pytree of columns, so it is one column."""
+    """Converts each leaf of a pytree whose leaves are to lead with `shape`.
+
+    A list of numbers, nested or not, is one leaf. Any other list is a container, as in any pytree,
+    and is refused if it plainly holds one item a step.
+    """
 
     def is_column(node: Any) -> bool:
         if not (shape and isinstance(node, list)):

@@ -9,18 +9,18 @@ from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_shape
+from jaxagents._core.devices import on_any_mesh
 from jaxagents._core.errors import fail_if, mistake, require_concrete, static_int
-from jaxagents._core.meshes import on_any_mesh
-from jaxagents._core.moving import put_rows, take_rows
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.rows import put_rows, take_rows
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import Tree
 from jaxagents.history.fields import FIELDS
-from jaxagents.history.packing.first_fit import first_fit
-from jaxagents.history.packing.order import Order, packed_order
+from jaxagents.history.packed_order import Order, packed_order
 from jaxagents.history.steps import (
     Changes,
     Steps,
@@ -30,6 +30,8 @@ from jaxagents.history.steps import (
     store_is_first,
     with_ends_marked,
 )
+
+_UNROLL = 4  # Of the loop in `_first_fit`. It halves the kernels that an accelerator launches.
 
 
 @pytree
@@ -96,10 +98,10 @@ def to_lanes(
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.
-        source, valid = first_fit(order, length, 2 * steps.valid.size // length + 1)
+        source, valid = _first_fit(order, length, 2 * steps.valid.size // length + 1)
         source, valid = (x[:, : int(valid[0].sum())] for x in (source, valid))
     else:
-        source, valid = first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
+        source, valid = _first_fit(order, length, static_int(num_lanes, "num_lanes", 1))
     if check and steps.valid.size:
         facts = ((order.batch_sizes > 0).sum(), order.source[0], order.num_steps, valid.sum())
         fail_if(facts[-1] < order.num_steps, partial(_describe, steps.shape, length), *facts)
@@ -128,3 +130,44 @@ def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
     shape = steps.shape
     moved = take_rows(with_ends_marked(steps), shape, source, valid)
     return Lanes._unchecked(fields_of(moved) | {"_source": source, "_shape": shape})
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+@on_any_mesh
+def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, jax.Array]:
+    """`[length, num_lanes]`: the source row of each row of the lanes, and which are used.
+
+    The longest run goes first, each into the first lane with room. Each choice depends on those
+    before it, so this is a loop, and it is kept short. Runs of one length fill the lanes in turn,
+    so they take one step together. Runs of more than half a lane cannot share one, so they take no
+    step at all: the `i`th of them opens lane `i`.
+    """
+    if order.source.size == 0:
+        return jnp.zeros((length, num_lanes), jnp.int32), jnp.zeros((length, num_lanes), bool)
+    time, lane = jnp.indices((length, num_lanes), jnp.int32)
+    # `longer[n]` runs have more than `n` steps. That is also the rank of the first with `n`.
+    longer = jnp.pad(order.batch_sizes, (0, length))[: length + 1]
+    half = min(length // 2, len(order.batch_sizes))
+    opener = longer[length] + lane[0]
+    used = (longer[:length, None] > opener[None]).sum(0, dtype=jnp.int32)
+    used = jnp.where(used > half, used, 0)
+
+    def place(used: jax.Array, group: Any) -> tuple[jax.Array, Any]:
+        size, count, rank = group
+        room = lax.div(length - used, size)
+        earlier = lax.cumsum(room) - room
+        taken = jnp.clip(count - earlier, 0, room)
+        return used + taken * size, (jnp.where(taken > 0, used, length), rank + earlier)
+
+    sizes = jnp.arange(half, 0, -1, dtype=jnp.int32)
+    groups = (sizes, -jnp.diff(longer[: half + 1])[::-1], longer[half:0:-1])
+    used, (offsets, ranks) = lax.scan(place, used, groups, unroll=_UNROLL)
+
+    # A group is a lane's runs of one length. Group 0 is the run that opened it, if any did.
+    blank = jnp.zeros_like(used, shape=time.shape)
+    group = lax.cummax(blank.at[offsets, lane[:half]].set(time[:half] + 1, mode="drop"))
+    offsets, ranks = jnp.pad(offsets, [(1, 0), (0, 0)]), jnp.concatenate([opener[None], ranks])
+    size = jnp.where(group == 0, length, half + 1 - group)
+    run, position = jnp.divmod(time - offsets[group, lane], size)
+    stride = order.source.size // len(order.batch_sizes)
+    return order.source[ranks[group, lane] + run] + position * stride, time < used[None]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import is_traced, mistake
-from jaxagents._core.masking import mask
+from jaxagents._core.rows import mask
 from jaxagents._core.types import Tree
 
 

@@ -17,8 +17,8 @@ from jaxagents._core.arrays import as_arrays, namespace
 from jaxagents._core.checks import check_like
 from jaxagents._core.chunks import build
 from jaxagents._core.errors import is_traced, mistake, static_int
-from jaxagents._core.masking import mask, spread, where
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import (

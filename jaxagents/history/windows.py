@@ -8,13 +8,10 @@ import jax.numpy as jnp
 
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction, sum_dtype
-from jaxagents._core.draws import uniform_below
+from jaxagents._core.devices import dispatch, on_any_mesh
+from jaxagents._core.draws import as_key, uniform_below
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.keys import as_key
-from jaxagents._core.masking import mask, spread
-from jaxagents._core.meshes import on_any_mesh
-from jaxagents._core.methods import dispatch
-from jaxagents._core.moving import take_rows
+from jaxagents._core.rows import mask, spread, take_rows
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.steps import Steps, flags_of, in_lanes, with_flags
 
@@ -64,7 +61,7 @@ def _search(seen: jax.Array, ranks: jax.Array) -> jax.Array:
 
 
 def _look_up(seen: jax.Array, ranks: jax.Array) -> jax.Array:
-    """The same from a table, since on an accelerator a search is kernels for each halving."""
+    """`_search` by a table. On an accelerator, each halving of a search launches more kernels."""
     if not seen.size:
         return ranks
     rows = jnp.arange(len(seen), dtype=jnp.int32)

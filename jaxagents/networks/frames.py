@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
+from jaxagents._core.devices import on_any_mesh
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.flags import as_flags, refuse_not_flags
-from jaxagents._core.masking import mask, where
-from jaxagents._core.meshes import on_any_mesh
+from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.history.steps import Steps, checked_steps
 from jaxagents.history.windows import Pad, check_pad

@@ -10,11 +10,11 @@ from flax import linen
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
+from jaxagents._core.devices import first_row, scan
+from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, holds_nan, not_flags, refuse_not_flags, spoil
-from jaxagents._core.keys import is_key
-from jaxagents._core.loops import first_row, scan
-from jaxagents._core.masking import mask, where
+from jaxagents._core.rows import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures, to_lanes
 from jaxagents.history.fields import as_columns

@@ -11,9 +11,9 @@ import numpy as np
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, namespace, sum_dtype
 from jaxagents._core.checks import check_like
+from jaxagents._core.draws import is_key
 from jaxagents._core.errors import fail_if, is_traced, mistake
-from jaxagents._core.keys import is_key
-from jaxagents._core.masking import where
+from jaxagents._core.rows import where
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_array, as_arrays
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int, warn
-from jaxagents._core.keys import as_key
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import Steps

@@ -17,8 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxagents._core.arrays import USE_X64, as_arrays
-from jaxagents._core.casts import cast
+from jaxagents._core.arrays import USE_X64, as_arrays, cast
 from jaxagents._core.checks import check_like
 from jaxagents._core.chunks import release
 from jaxagents._core.errors import mistake, named_leaves, require_concrete

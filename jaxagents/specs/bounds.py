@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.casts import cast
+from jaxagents._core.arrays import cast
 from jaxagents._core.errors import is_traced, mistake
 
 

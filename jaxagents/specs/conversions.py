@@ -3,7 +3,7 @@
 Every `from_` function gives tensor specs, the family that keeps an infinite bound infinite.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -165,23 +165,38 @@ def _suits_discrete_space(spec: Any) -> bool:
 
 
 def map_space(
-    function: Callable[[str, Any], Any], space: Any, containers: Any = object, path: str = "space"
+    function: Callable[..., Any],
+    space: Any,
+    containers: Any = object,
+    path: str = "space",
+    trees: Sequence[PyTree] = (),
 ) -> PyTree:
-    """Calls `function(path, leaf)` on each leaf of a space, and nests the results as it is nested.
+    """Calls `function(path, leaf, *parts_of_trees)` on each leaf of a space, and nests the results.
 
     Only instances of `containers` are opened. That keeps Gymnasium's `OneOf` a leaf, although it
     lists its `spaces` just as a `Tuple` does.
     """
     parts = getattr(space, "spaces", space)
     if not (isinstance(space, containers) and isinstance(parts, Mapping | list | tuple)):
-        return function(path, space)
+        return function(path, space, *trees)
+    keys = _keys(parts)
+    for tree in trees:
+        if set(_keys(tree)) != set(keys):
+            raise ValueError(mistake(path, f"the fields {keys}", _keys(tree) or "none"))
 
     def child(key: Any) -> PyTree:
-        return map_space(function, parts[key], containers, f"{path}[{key!r}]")
+        inner = [tree[key] for tree in trees]
+        return map_space(function, parts[key], containers, f"{path}[{key!r}]", inner)
 
     if isinstance(parts, Mapping):
-        return {key: child(key) for key in parts}
-    return tuple(child(index) for index in range(len(parts)))
+        return {key: child(key) for key in keys}
+    return tuple(child(key) for key in keys)
+
+
+def _keys(nest: Any) -> list[Any]:
+    if isinstance(nest, Mapping):
+        return list(nest)
+    return list(range(len(nest))) if isinstance(nest, tuple | list) else []
 
 
 def _from_spaces(space: Any, spaces: Any, convert: Callable[[Any], Any]) -> PyTree:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_array
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
 from jaxagents._core.flags import as_flags, refuse_not_flags
-from jaxagents._core.keys import as_key
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs

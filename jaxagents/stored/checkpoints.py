@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.casts import cast
+from jaxagents._core.arrays import cast
+from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake, named_leaves, require_concrete
-from jaxagents._core.keys import is_key
 from jaxagents._core.pytrees import named_children, one_level
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.stored.layouts import STATES

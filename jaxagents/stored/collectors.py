@@ -9,7 +9,7 @@ from jaxagents.envs.suites.common import layers
 
 
 class Game:
-    """JaxMARL's adapter then, of which a pickle names these two methods."""
+    """Stands in for format 2's JaxMARL adapter, whose pickles name these two methods."""
 
     def reset(self) -> None: ...
 

@@ -11,7 +11,7 @@ from jaxagents.data.minari.episodes import EpisodeReader
 from jaxagents.data.minari.files import EpisodeFiles
 from jaxagents.envs.suites import dm_env, gymnasium, pettingzoo
 from jaxagents.history import EpisodeTracker, ReturnScaler, RunningMoments
-from jaxagents.history.statistics.totals import Sum
+from jaxagents.history.moments import Sum
 from jaxagents.replay.index import Handles, ReplayState
 from jaxagents.replay.priorities import Priorities
 from jaxagents.stored import replay
@@ -27,7 +27,7 @@ def _moments(fields: Stored, like: Any) -> Stored:
 
 
 def _lane_totals(fields: Stored, like: Any) -> Stored:
-    """Until format 3, so was each lane's return."""
+    """Until format 3, each lane's return was a plain float."""
     if not hasattr(fields.get("_returns"), "shape"):
         return fields
     return fields | {"_returns": Sum.of(fields["_returns"])}
@@ -62,7 +62,7 @@ def _minari_reader(fields: Stored) -> Stored:
     return {"files": files, "_x64_off": fields.pop("_rounds"), "_warned": False} | fields
 
 
-# Those whose arrays changed, in pickles and in checkpoints alike.
+# Classes whose arrays changed, in pickles and in checkpoints alike.
 STATES: dict[type, Callable[..., Stored]] = {
     RunningMoments: _moments,
     EpisodeTracker: _lane_totals,
@@ -71,7 +71,7 @@ STATES: dict[type, Callable[..., Stored]] = {
     Priorities: replay.priorities,
     Handles: replay.handles,
 }
-# Those whose change only a pickle can show.
+# Classes that hold no state for a checkpoint, so that only their pickles need an upgrade.
 OBJECTS: dict[type, Callable[[Stored], Stored]] = {
     gymnasium.Vector: _vector,
     gymnasium.Single: _single,

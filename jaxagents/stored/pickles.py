@@ -17,7 +17,7 @@ from jaxagents.stored import collectors, layouts
 # A name that several of these export pickles under the first.
 _PUBLIC = ["", ".data", ".envs", ".history", ".specs", ".specs.array_spec", ".specs.tensor_spec"]
 
-# Each module that a pickle may name in vain, with what it held and where that is now.
+# For each module that old pickles name: today's modules, and the names that moved to each.
 _MOVED = {
     "data.array_dataset": {
         "data.iterators.array_dataset": "ArrayDataset ArrayIterator _Empty _Plan"
@@ -36,8 +36,16 @@ _MOVED = {
     "history.packed": {
         "history": "FeatureUnavailableError PackedHistoryFeatures PackedHistoryFeaturesView"
     },
-    "history.packing": {"history": "pack_history"},
+    "history.packing.features": {
+        "history": "FeatureUnavailableError PackedHistoryFeatures PackedHistoryFeaturesView"
+    },
+    "history.packing.pack": {"history": "pack_history"},
     "history.statistics": {"history": "RunningMoments masked_mean standardize"},
+    "history.statistics.masked": {"history": "masked_mean standardize"},
+    "history.statistics.moments": {"history": "RunningMoments"},
+    "history.statistics.scaler": {"history": "ReturnScaler"},
+    "history.statistics.totals": {"history.moments": "Sum"},
+    "history.statistics.tracker": {"history": "EpisodeTracker Episodes"},
     "history.tracker": {"history": "EpisodeTracker Episodes"},
     "specs.files.named_tuples": {"specs.files": "__getattr__"},
     "specs.files.pbtxt": {"specs.tensor_spec": "from_pbtxt_file to_pbtxt_file"},

@@ -14,7 +14,7 @@ import numpy as np
 from jaxagents._core import runs
 from jaxagents._core.arrays import namespace
 from jaxagents._core.errors import mistake
-from jaxagents._core.masking import mask
+from jaxagents._core.rows import mask
 from jaxagents.history.fields import FLAGS
 from jaxagents.replay import adding
 from jaxagents.replay.index import Handles, Heads, packed

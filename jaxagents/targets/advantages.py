@@ -7,7 +7,7 @@ row `t`'s action over the behaviour policy's.
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.methods import Method
+from jaxagents._core.devices import Method
 from jaxagents._core.types import ArrayLike
 from jaxagents.targets.inputs import Boundaries, evaluate
 

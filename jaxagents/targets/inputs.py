@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_bounded, as_fraction, as_real, sum_dtype
 from jaxagents._core.checks import check_shape
+from jaxagents._core.devices import Method, check_method
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
-from jaxagents._core.masking import mask, spread
-from jaxagents._core.methods import Method, check_method
+from jaxagents._core.rows import mask, spread
 from jaxagents.targets.recurrence import Link, solve
 
 _FLAGS = ("terminated", "truncated", "valid", "active")

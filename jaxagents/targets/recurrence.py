@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxagents._core.loops import read_row, write_row
-from jaxagents._core.methods import Method, dispatch
+from jaxagents._core.devices import Method, dispatch, read_row, write_row
 from jaxagents._core.runs import following, preceding
 from jaxagents._core.unstable import has_vmap_rules, vary_alike, with_vmap_rule
 

@@ -21,8 +21,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from jaxagents._core.devices import Method
 from jaxagents._core.errors import static_int
-from jaxagents._core.methods import Method
 from jaxagents._core.runs import following
 from jaxagents._core.types import ArrayLike
 from jaxagents.targets.inputs import Boundaries, evaluate

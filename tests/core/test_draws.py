@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents._core import draws, methods
+from jaxagents._core import devices, draws
 
 
 @pytest.mark.parametrize("limit", [0, 1, 7, 65_537, 900_000_000, 2**31 - 1])
@@ -18,7 +18,7 @@ def test_a_draw_is_the_limit_times_a_64_bit_fraction(limit, monkeypatch):
 
 @pytest.mark.parametrize("method", ["sequential", "parallel"], ids=["CPU", "accelerator"])
 def test_the_low_end_of_a_long_span_is_not_favoured(method, monkeypatch):
-    monkeypatch.setattr(draws, "dispatch", lambda _, *args: methods.dispatch(method, *args))
+    monkeypatch.setattr(draws, "dispatch", lambda _, *args: devices.dispatch(method, *args))
     limit, count = 900_000_000, 400_000
     found = np.asarray(draws.uniform_below(jax.random.key(0), jnp.int32(limit), count))
     shares = np.bincount(found // (limit // 10)) / count

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents.history.packing.order import packed_order
+from jaxagents.history.packed_order import packed_order
 from tests.oracles import episode, random_steps, runs_of
 
 

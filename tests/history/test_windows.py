@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from jaxagents._core.methods import dispatch
+from jaxagents._core.devices import dispatch
 from jaxagents.history import windows as drawing
 from tests.oracles import assert_windows, random_steps, runs_of
 

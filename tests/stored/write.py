@@ -1,4 +1,4 @@
-"""Writes one release's fixtures, which tests/test_stored.py opens with today's code.
+"""Writes one release's fixtures, which test_formats.py opens with today's code.
 
 To add a later release's, give each new kind of state a case in cases.py, check the release out
 elsewhere, and run this from the `tests` folder, with the `test` extra and the oldest JAX supported:

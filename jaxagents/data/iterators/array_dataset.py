@@ -8,14 +8,19 @@ from typing import Any, Generic, Literal, Self, TypedDict, Unpack, overload
 import jax
 import jax.numpy as jnp
 
+from jaxagents._core.draws import as_key
 from jaxagents._core.errors import fail_if, is_traced, mistake, static_int
-from jaxagents._core.keys import as_key
-from jaxagents._core.masking import mask
 from jaxagents._core.pytrees import STATIC, pytree
+from jaxagents._core.rows import mask
 from jaxagents._core.types import Array, PyTree
-from jaxagents.data.iterators.base import Batch, DatasetIterator, Rows, past_the_end, require_single
-from jaxagents.data.iterators.permutations import permutation
-from jaxagents.data.iterators.shuffling import movable_rows
+from jaxagents.data.iterators.base import (
+    Arrays,
+    Batch,
+    DatasetIterator,
+    past_the_end,
+    require_single,
+)
+from jaxagents.data.iterators.shuffling import movable_rows, permutation
 
 
 @jax.tree_util.register_static
@@ -154,7 +159,10 @@ class ArrayDataset(Generic[Batch]):
     ) -> None: ...
     @overload
     def __init__(
-        self: "ArrayDataset[Rows]", tree: Array | Rows, batch_size: int, **options: Unpack[_Whole]
+        self: "ArrayDataset[Arrays]",
+        tree: Array | Arrays,
+        batch_size: int,
+        **options: Unpack[_Whole],
     ) -> None: ...
     @overload
     def __init__(
@@ -165,8 +173,8 @@ class ArrayDataset(Generic[Batch]):
     ) -> None: ...
     @overload
     def __init__(
-        self: "ArrayDataset[tuple[Rows, jax.Array]]",
-        tree: Array | Rows,
+        self: "ArrayDataset[tuple[Arrays, jax.Array]]",
+        tree: Array | Arrays,
         batch_size: int,
         **options: Unpack[_Padded],
     ) -> None: ...

@@ -13,14 +13,14 @@ from jaxagents._core.unstable import is_compiling
 
 Batch = TypeVar("Batch", covariant=True)
 
-# Given an array of any kind, a parameter of type `Array | Rows` leaves `Rows` at its default.
-# That tells type checkers that a NumPy array comes back as a JAX array.
+# A pytree of arrays that comes back in the same containers. A lone array matches the first half of
+# `Array | Arrays`, which leaves `Arrays` at its default: NumPy goes in, and a JAX array comes out.
 if TYPE_CHECKING:
     import typing_extensions
 
-    Rows = typing_extensions.TypeVar("Rows", default=jax.Array)
+    Arrays = typing_extensions.TypeVar("Arrays", default=jax.Array)
 else:
-    Rows = TypeVar("Rows")
+    Arrays = TypeVar("Arrays")
 
 
 def require_eager(subject: str, fix: str, *values: Any) -> None:

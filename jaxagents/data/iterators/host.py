@@ -24,7 +24,7 @@ from jaxagents.data.iterators.base import (
     require_eager,
     require_single,
 )
-from jaxagents.data.iterators.source import SOURCES, Layout, Source, already_read
+from jaxagents.data.iterators.source import SOURCES, BatchForm, Source, already_read
 
 _MAP_FIX = "One over a Python iterable cannot be mapped: map over its batch, or use ArrayDataset."
 
@@ -52,8 +52,8 @@ class HostIterator(DatasetIterator[Any]):
 
     _child_names = ("_cursor", "_chunk")
 
-    def __init__(self, layout: Layout | None, cursor: _Cursor, chunk: list[Any]) -> None:
-        self._layout, self._cursor, self._chunk = layout, cursor, chunk
+    def __init__(self, form: BatchForm | None, cursor: _Cursor, chunk: list[Any]) -> None:
+        self._form, self._cursor, self._chunk = form, cursor, chunk
         self._trace = current_trace()
         self._source = None
         # JAX also unflattens shapes, axes and other stand-ins, which are left as they are.
@@ -64,49 +64,50 @@ class HostIterator(DatasetIterator[Any]):
     def __repr__(self) -> str:
         return f"HostIterator(position={self._cursor.position})"
 
-    def _flatten(self) -> tuple[tuple[_Cursor, list[Any]], Layout | None]:
-        return (self._cursor, self._chunk), self._layout
+    def _flatten(self) -> tuple[tuple[_Cursor, list[Any]], BatchForm | None]:
+        return (self._cursor, self._chunk), self._form
 
     @classmethod
-    def _unflatten(cls, layout: Layout | None, children: tuple[Any, Any]) -> Self:
-        return cls(layout, *children)
+    def _unflatten(cls, form: BatchForm | None, children: tuple[Any, Any]) -> Self:
+        return cls(form, *children)
 
     def _has_next(self) -> jax.Array:
         cursor = self._cursor
         return jnp.asarray((cursor.row < cursor.rows) | (cursor.more != 0))
 
     def _get_next(self, check: bool) -> tuple[Self, PyTree]:
-        cursor, layout = self._cursor, self._layout
+        cursor, form = self._cursor, self._form
         require_single(cursor.position, _MAP_FIX)
         compiling = is_compiling(cursor)
-        if layout is None:
+        if form is None:
             if check and not compiling:
                 raise StopIteration(past_the_end(0))
             fix = "An empty source gives no shapes: ask has_next first, outside compiled code."
             raise ValueError(mistake("get_next", "a batch", "the end of the data at once", fix))
         if not compiling:
-            return self._next_on_host(layout, check)
-        # The host would not notice a chunk being read twice. So an iterator from another trace
-        # drops its chunk, and one from this trace is marked as read, by a source of zero.
+            return self._next_on_host(form, check)
+        # The host cannot notice that a chunk is read twice, so reuse is caught here. An iterator
+        # from another trace drops its chunk and asks the host. One from this trace gets source
+        # number 0, which no source has, so that using it again fails.
         if self._trace != current_trace():
             cursor = cursor.without_chunk()
         elif is_traced(cursor):
             self._cursor = cursor.without_chunk()._replace(source=np.uint32(0))
-        cursor, chunk, leaves = _next_on_device(layout, check, cursor, self._chunk)
-        return type(self)(layout, cursor, chunk), jax.tree.unflatten(layout.structure, leaves)
+        cursor, chunk, leaves = _next_on_device(form, check, cursor, self._chunk)
+        return type(self)(form, cursor, chunk), jax.tree.unflatten(form.structure, leaves)
 
-    def _next_on_host(self, layout: Layout, check: bool) -> tuple[Self, PyTree]:
+    def _next_on_host(self, form: BatchForm, check: bool) -> tuple[Self, PyTree]:
         position = int(self._cursor.position)
         leaves, count, more = _find(self._cursor.source).take(position, 1)
         if not count:
             if check:
                 raise StopIteration(past_the_end(position))
-            leaves = layout.zeros(1)
+            leaves = form.zeros(1)
         cursor = self._cursor._replace(
             position=np.uint32((position + count) % 2**32), more=np.uint32(more)
         )
-        batch = jax.tree.unflatten(layout.structure, [leaf[0, ...].copy() for leaf in leaves])
-        return type(self)(layout, cursor, self._chunk), jax.device_put(batch)
+        batch = jax.tree.unflatten(form.structure, [leaf[0, ...].copy() for leaf in leaves])
+        return type(self)(form, cursor, self._chunk), jax.device_put(batch)
 
 
 def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
@@ -114,9 +115,9 @@ def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
     fix = "Call dataset_iterator outside and pass the iterator in, or use an ArrayDataset."
     require_eager("Opening a Python iterable", fix)
     source = Source(iterable)
-    layout = source.layout
-    cursor = _Cursor(*map(np.uint32, (source.number, 0, 0, 0, 0, layout is not None)))
-    return HostIterator(layout, cursor, layout.zeros(layout.chunk_size) if layout else [])
+    form = source.form
+    cursor = _Cursor(*map(np.uint32, (source.number, 0, 0, 0, 0, form is not None)))
+    return HostIterator(form, cursor, form.zeros(form.chunk_size) if form else [])
 
 
 def _is_concrete_scalar(value: Any) -> bool:
@@ -133,20 +134,20 @@ def _find(number: Any) -> Source:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _next_on_device(
-    layout: Layout, check: bool, cursor: _Cursor, chunk: list[Any]
+    form: BatchForm, check: bool, cursor: _Cursor, chunk: list[Any]
 ) -> tuple[_Cursor, list[Any], list[Any]]:
     def refill(carry: Any) -> Any:
         # Small fetches at first: a program that takes one batch reads no further ahead than eager
         # code, and a loop that fails to pass its iterator on meets the host's check at once.
-        streak = jnp.minimum(cursor.streak, layout.chunk_size)
-        wanted = jnp.minimum(jnp.where(streak < 2, 1, 16 * streak), layout.chunk_size)
+        streak = jnp.minimum(cursor.streak, form.chunk_size)
+        wanted = jnp.minimum(jnp.where(streak < 2, 1, 16 * streak), form.chunk_size)
         request = jnp.stack([cursor.source, cursor.position, wanted])
-        like = [_split_64_bits(leaf) for leaf in layout.zeros(layout.chunk_size)]
-        fetch = functools.partial(_fetch, layout, check)
+        like = [_split_64_bits(leaf) for leaf in form.zeros(form.chunk_size)]
+        fetch = functools.partial(_fetch, form, check)
         (rows, more), fetched = io_callback(fetch, (np.zeros(2, np.uint32), like), request)
         chunk = [
             leaf if leaf.dtype == dtype else jax.lax.bitcast_convert_type(leaf, dtype)
-            for leaf, dtype in zip(fetched, layout.dtypes, strict=True)
+            for leaf, dtype in zip(fetched, form.dtypes, strict=True)
         ]
         return False, jnp.uint32(0), rows, more, chunk
 
@@ -166,12 +167,12 @@ def _next_on_device(
     return cursor, chunk, leaves
 
 
-def _fetch(layout: Layout, check: bool, request: jax.Array) -> tuple[np.ndarray, list[np.ndarray]]:
+def _fetch(form: BatchForm, check: bool, request: jax.Array) -> tuple[np.ndarray, list[np.ndarray]]:
     number, position, wanted = np.asarray(request).tolist()
     leaves, count, more = _find(number).take(position, wanted)
     if check and not count:
         raise ValueError(past_the_end(position))
-    chunk = layout.zeros(layout.chunk_size)
+    chunk = form.zeros(form.chunk_size)
     for padded, leaf in zip(chunk, leaves, strict=True):
         padded[:count] = leaf
     return np.array([count, more], np.uint32), [_split_64_bits(leaf) for leaf in chunk]

@@ -8,7 +8,7 @@ import jax
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import Array
 from jaxagents.data.iterators.array_dataset import ArrayDataset
-from jaxagents.data.iterators.base import Batch, DatasetIterator, Rows
+from jaxagents.data.iterators.base import Arrays, Batch, DatasetIterator
 from jaxagents.data.iterators.host import open_iterable
 from jaxagents.history.steps import Steps
 
@@ -18,7 +18,7 @@ def dataset_iterator(
     dataset: Iterable[Mapping[str, Array]],
 ) -> DatasetIterator[dict[str, jax.Array]]: ...
 @overload
-def dataset_iterator(dataset: Iterable[Array | float | Rows]) -> DatasetIterator[Rows]: ...
+def dataset_iterator(dataset: Iterable[Array | float | Arrays]) -> DatasetIterator[Arrays]: ...
 def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
     """Returns an iterator at the first batch: a pytree for `get_next` and `has_next`.
 

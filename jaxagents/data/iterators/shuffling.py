@@ -1,19 +1,22 @@
-"""Shuffling a pytree's rows into equal minibatches."""
+"""Random orders of rows, and shuffling a pytree into equal minibatches."""
 
 import functools
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, overload
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
+from jaxagents._core.devices import dispatch
+from jaxagents._core.draws import as_key, uniform_below
 from jaxagents._core.errors import mistake, named_leaves, static_int
-from jaxagents._core.keys import as_key
 from jaxagents._core.types import Array, PyTree
-from jaxagents.data.iterators.base import Rows
-from jaxagents.data.iterators.permutations import permutation
+from jaxagents._core.unstable import mapped_in_turn, vary_alike
+from jaxagents.data.iterators.base import Arrays
 from jaxagents.history.steps import store_is_first
 
 
@@ -68,8 +71,8 @@ def minibatches(
 ) -> dict[str, jax.Array]: ...
 @overload
 def minibatches(
-    key: Array, tree: Array | Rows, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
-) -> Rows: ...
+    key: Array, tree: Array | Arrays, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
+) -> Arrays: ...
 def minibatches(
     key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
 ) -> PyTree:
@@ -118,3 +121,43 @@ def _minibatches(
 
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, map(shuffled, leaves, axes))
+
+
+def permutation(key: jax.Array, size: int) -> jax.Array:
+    """A uniformly random order of `range(size)`, as `[size]` int32.
+
+    JAX shuffles by sorting random numbers, which suits accelerators, but XLA sorts slowly on a CPU.
+    There the inside-out shuffle of Fisher and Yates is about ten times faster: each `i` in turn
+    takes a random place up to `i`, and the number that was there moves to place `i`.
+
+    A resumed run depends on the exact order that a key gives, so the draws must never change.
+    """
+    if size < 2:
+        return jnp.arange(size, dtype=jnp.int32)
+    return dispatch("auto", partial(_by_swapping, size), partial(_by_sorting, size), key)
+
+
+def _by_sorting(size: int, key: jax.Array) -> jax.Array:
+    return jax.random.permutation(*vary_alike((key, jnp.arange(size, dtype=jnp.int32))))
+
+
+def _by_swapping(size: int, key: jax.Array) -> jax.Array:
+    return _insert(uniform_below(key, jnp.arange(1, size + 1), size))
+
+
+# Under a plain `vmap` the loop's scalar updates would become scatters, which are far slower.
+@mapped_in_turn
+def _insert(places: jax.Array) -> jax.Array:
+    """Puts each `i` at `places[i] <= i`, and moves what was there to `i`."""
+    chex.assert_rank(places, 1)
+    read = partial(jax.lax.dynamic_index_in_dim, keepdims=False)
+
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        i, order, displaced = carry
+        order = jax.lax.dynamic_update_index_in_dim(order, displaced, i, 0)
+        order = jax.lax.dynamic_update_index_in_dim(order, i.astype(jnp.int32), read(places, i), 0)
+        # Read for the next step after the writes: a read before them makes XLA copy `order`.
+        return (i + 1, order, read(order, read(places, i + 1))), None
+
+    start = jnp.uint32(0), jnp.zeros_like(places, jnp.int32), jnp.zeros_like(places, jnp.int32, ())
+    return jax.lax.scan(step, start, length=len(places))[0][1]

@@ -35,7 +35,7 @@ def already_read(found: str) -> ValueError:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class BatchForm:
     """The structure, shapes and JAX dtypes that all batches of a source share."""
 
     structure: Any
@@ -70,7 +70,7 @@ class Source:
 
     def __init__(self, iterable: Iterable[PyTree]) -> None:
         self.number = next(_numbers)
-        self.layout: Layout | None = None  # stays None if there is no batch at all
+        self.form: BatchForm | None = None  # stays None if there is no batch at all
         self._items = iter(iterable)
         self._pending = _Pending(0, 0, [])
         self._ended = False
@@ -90,14 +90,14 @@ class Source:
     def _start(self, first: PyTree) -> None:
         named = list(named_leaves(first, "batch 0"))
         leaves = [np.array(as_array(leaf, path)) for path, leaf in named]
-        self.layout = Layout(
+        self.form = BatchForm(
             jax.tree.structure(first),
             tuple(x.shape for x in leaves),
             tuple(x.dtype for x in leaves),
         )
         # As the source gives them, before 64-bit values are narrowed.
-        self._raw_layout = dataclasses.replace(
-            self.layout, dtypes=tuple(np.asarray(leaf).dtype for _, leaf in named)
+        self._raw_form = dataclasses.replace(
+            self.form, dtypes=tuple(np.asarray(leaf).dtype for _, leaf in named)
         )
         self._paths = [path for path, _ in named_leaves(first, "")]
         self._pending = _Pending(0, 1, [leaf[None] for leaf in leaves])
@@ -127,9 +127,9 @@ class Source:
 
     def _read(self, wanted: int) -> None:
         """Adds up to `wanted` batches to those pending."""
-        if wanted <= 0 or self._ended or self._error is not None or self.layout is None:
+        if wanted <= 0 or self._ended or self._error is not None or self.form is None:
             return
-        given, count, failure = self._raw_layout, 0, None
+        given, count, failure = self._raw_form, 0, None
         block = given.zeros(wanted)
         columns = list(zip(block, given.shapes, given.dtypes, self._paths, strict=True))
         # An interrupt from here on may drop a batch or finish a generator. So the error is set

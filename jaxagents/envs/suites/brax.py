@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
-from jaxagents._core.masking import where
+from jaxagents._core.rows import where
 from jaxagents.envs.env import Env, Restart, WrappedStep
 from jaxagents.envs.suites import common
 from jaxagents.envs.suites.common import is_a, variant

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
-from jaxagents._core.masking import where
 from jaxagents._core.optional import import_optional
+from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.host_env import (
     Infos,

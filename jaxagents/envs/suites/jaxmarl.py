@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxagents import specs
 from jaxagents._core.errors import mistake
-from jaxagents._core.masking import where
+from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.collector import spec_of
 from jaxagents.envs.env import Env, Restart, WrappedStep

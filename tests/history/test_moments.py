@@ -134,3 +134,14 @@ def test_moments_have_gradients():
 
     x = jnp.array([0.1, 0.7, 2.3])
     chex.assert_trees_all_close(jax.grad(variance)(x), jax.grad(jnp.var)(x), atol=1e-6)
+
+
+def test_normalize_clips_after_it_scales():
+    moments = ja.RunningMoments.init(0.0).replace(mean=1, variance=4)
+    x = jnp.array([-99, -1, 4, 99, np.nan])
+    np.testing.assert_array_equal(moments.normalize(x, clip=2), [-2, -1, 1.5, 2, np.nan])
+    traced = jax.jit(lambda clip: moments.normalize(x, clip=clip))
+    assert traced(1.0)[:4].tolist() == [-1, -1, 1, 1] and np.isnan(traced(-1.0)).all()
+    for clip in (-1, np.nan, [1, 2]):
+        with pytest.raises(ValueError, match="clip"):
+            moments.normalize(x, clip=clip)

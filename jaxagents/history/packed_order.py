@@ -1,30 +1,75 @@
-"""The packed order by a counting sort, for CPUs, where XLA's own sort is slow.
+"""Where each step goes in the packed order: runs by decreasing length, interleaved.
 
-Three passes: count the runs of each length; give each run its rank, longest first; then write out
-each batch of the packed order as the first batch, moved some rows on. No pass takes a step for
-each row: the first two hop from run to run, and the third copies in chunks.
-
-XLA compiles a loop to native code only while its body touches about a kilobyte, and updates a
-table in place only if each read of it follows the write. That shapes every loop here.
+Step `p` of the run ranked `r` lands in row `sum(batch_sizes[:p]) + r`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxagents._core.loops import read_row, write_row
+from jaxagents._core import runs
+from jaxagents._core.devices import Method, dispatch, read_row, write_row
+from jaxagents._core.types import Array
 from jaxagents._core.unstable import mapped_in_turn
 
 _CHUNK = 16
 
 
-# Mapped, a loop of unknown length would select over its whole carry at every step.
+class Order(NamedTuple):
+    source: jax.Array  # [N]: the row `t * B + b` behind each packed row; any row in the padding.
+    batch_sizes: jax.Array  # [T]
+    num_steps: jax.Array
+
+
+def packed_order(valid: Array, goes_on: Array, method: Method) -> Order:
+    """Orders the runs of `[T]` or `[T, B]` rows; ties go by lane, then by start."""
+    chex.assert_equal_shape([valid, goes_on])
+    if valid.size == 0:
+        return Order(jnp.zeros(0, jnp.int32), jnp.zeros(len(valid), jnp.int32), jnp.int32(0))
+    flags = (x.reshape(len(x), -1) for x in (valid, goes_on))
+    return Order(*dispatch(method, _by_counting, _by_sorting, *flags))
+
+
+def _by_sorting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
+    """One sort and three running sums, with no loop."""
+    (length, lanes), size = valid.shape, valid.size
+    rows = jnp.arange(size, dtype=jnp.int32)
+    position = runs.positions(valid, goes_on)
+    lengths = jnp.where(valid & ~goes_on, position + 1, 0).T.ravel()
+    starts = (rows.reshape(valid.shape) - position * lanes).T.ravel()
+    # A radix sort makes one pass for each byte of its key.
+    key = (length - lengths).astype(jnp.uint16 if length < 2**16 else jnp.uint32)
+    starts = lax.sort((key, starts), num_keys=1, is_stable=True)[1]
+
+    # Rows that end no run are dropped. Counting them in a spare bin would be slow on a GPU, whose
+    # threads take turns to add to one number.
+    bins = jnp.where(lengths > 0, lengths - 1, length)
+    batch_sizes = lax.cumsum(
+        jnp.zeros(length, jnp.int32).at[bins].add(1, mode="drop"), reverse=True
+    )
+    ends = lax.cumsum(batch_sizes)
+    marks = jnp.zeros_like(rows).at[jnp.where(batch_sizes > 0, ends, size)].set(1, mode="drop")
+    step = lax.cumsum(marks)
+    rank = rows - (ends - batch_sizes).at[step].get(mode="clip")
+    return starts.at[rank].get(mode="clip") + step * lanes, batch_sizes, ends[-1]
+
+
+# Under a plain `vmap`, a loop of unknown length would select over its whole carry at every step.
 @mapped_in_turn
-def by_counting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
-    """The fields of an `Order`, for `[T, B]` flags. Its tables have an entry for each length."""
+def _by_counting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
+    """The fields of an `Order` for `[T, B]` flags, on a CPU, where XLA's own sort is slow.
+
+    Three passes: count the runs of each length; give each run its rank, longest first; then write
+    out each batch of the packed order as the first batch, moved some rows on. No pass takes a step
+    for each row: the first two hop from run to run, and the third copies in chunks.
+
+    XLA compiles a loop to native code only while its body touches about a kilobyte, and updates a
+    table in place only if each read of it follows the write. That shapes every loop here.
+    """
     (length, lanes), size = valid.shape, valid.size
     for_each_run = _run_visitor(valid, goes_on)
     zero = jnp.zeros_like(goes_on, jnp.uint32, shape=())
@@ -48,7 +93,7 @@ def by_counting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
         rank = lax.select(is_run > 0, read_row(ranks, last) - 1, zero + size)
         return ranks, write_row(carry[1], rank, start)
 
-    # In the end, each length's next rank counts the runs that reach it: a batch size.
+    # Afterwards, a length's next free rank is the number of runs at least that long: a batch size.
     sizes, source = for_each_run(place, (ranks, jnp.full(size + _CHUNK, zero)))
 
     # A chunk may overshoot its batch, into rows that the next one overwrites.

@@ -1,24 +1,125 @@
-"""The mean and variance of everything seen so far."""
+"""Means and variances over valid rows: of one batch, or of everything seen so far.
+
+`axis_name` also reduces over a mapped or sharded axis.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxagents._core.arrays import as_array, as_bounded, sum_dtype
-from jaxagents._core.checks import check_shape, same_structure
+from jaxagents._core.arrays import as_array, as_bounded, as_real, namespace, sum_dtype
+from jaxagents._core.checks import check_leading, check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
-from jaxagents._core.masking import where
 from jaxagents._core.pytrees import pytree
+from jaxagents._core.rows import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.statistics.masked import as_floats, batch_moments, count_of, over_deviation
-from jaxagents.history.statistics.totals import Sum
+from jaxagents.history.fields import as_columns
+
+
+def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> PyTree:
+    """The mean of each leaf over the axes of `valid`, which lead it; zero if no row is valid.
+
+    >>> float(masked_mean(jnp.array([1.0, 2.0, jnp.nan]), [True, True, False]))
+    1.5
+    """
+    x, valid = _rows(x, valid)
+    return _mean(x, valid, axis_name)
+
+
+def standardize(
+    x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
+) -> PyTree:
+    """`(x - mean) / sqrt(variance + epsilon)` over the valid rows; the others give zero."""
+    x, valid = _rows(x, valid)
+    _, centred, variance = _batch_moments(x, valid, axis_name)
+    return jax.tree.map(lambda c, v: _over_deviation(c, v, epsilon), centred, variance)
+
+
+def _as_floats(x: PyTree, name: str = "x") -> PyTree:
+    leaves = [as_real(leaf, path) for path, leaf in named_leaves(x, name)]
+    return jax.tree.unflatten(jax.tree.structure(x), [jnp.asarray(y, sum_dtype(y)) for y in leaves])
+
+
+def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:
+    if valid is None:
+        raise TypeError(mistake("valid", "a flag a row", None, "It says which axes are rows."))
+    flags = as_flags(valid, "valid")
+    x = _as_floats(as_columns(x, "x", flags.shape))
+    check_leading(x, "x", flags.shape, "valid")
+    return spoil(not_flags(valid), x), flags
+
+
+def _count_of(valid: Any, axis_name: Hashable) -> jax.Array:
+    return _total(jnp.asarray(valid, np.int32), valid.ndim, axis_name)
+
+
+def _total(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:
+    total = x.sum(tuple(range(rank)))
+    return total if axis_name is None else jax.lax.psum(total, axis_name)
+
+
+def _mean(x: PyTree, valid: Any, axis_name: Hashable) -> PyTree:
+    count = jnp.maximum(_count_of(valid, axis_name), 1)
+    totals = jax.tree.map(lambda leaf: _total(leaf, valid.ndim, axis_name), mask(valid, x))
+    return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
+
+
+def _batch_moments(x: PyTree, valid: Any, axis_name: Hashable) -> tuple[PyTree, PyTree, PyTree]:
+    """The mean of the valid rows, the rows less that mean, and their variance."""
+
+    def centre(rows: PyTree) -> tuple[PyTree, PyTree]:
+        mean = _mean(rows, valid, axis_name)
+        return mean, mask(
+            valid, jax.tree.map(lambda a, m: a - jnp.broadcast_to(m, a.shape), rows, mean)
+        )
+
+    # The second pass removes the first one's rounding, which would blow a constant up to +-1.
+    rough, centred = centre(x)
+    residue, centred = centre(centred)
+    variance = _mean(jax.tree.map(jnp.square, centred), valid, axis_name)
+    return jax.tree.map(jnp.add, rough, residue), centred, variance
+
+
+def _over_deviation(centred: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
+    return centred * jnp.broadcast_to(jax.lax.rsqrt(variance + epsilon), centred.shape)
+
+
+class Sum(NamedTuple):
+    """Kahan's compensated sum, of arrays or pytrees of them.
+
+    Late in a run, an amount is smaller than the gap between two floats, and a plain sum drops it.
+    Here what rounding `lost` is kept, and goes in again with the next amount.
+    """
+
+    value: PyTree
+    lost: PyTree
+
+    @classmethod
+    def of(cls, start: PyTree) -> Sum:
+        """A sum that goes on from `start`, which may be one already."""
+        if isinstance(start, Sum):
+            return start
+        return cls(start, jax.tree.map(lambda x: namespace(x).zeros_like(x), start))
+
+    def add(self, amount: PyTree) -> Sum:
+        amount = jax.tree.map(operator.add, amount, self.lost)
+        total = jax.tree.map(operator.add, self.value, amount)
+        return Sum(total, jax.tree.map(_lost, self.value, amount, total))
+
+
+def _lost(before: Any, amount: Any, total: Any) -> Any:
+    xp = namespace(total)
+    with np.errstate(invalid="ignore"):  # An infinite total stays infinite, and loses nothing.
+        return xp.where(xp.isfinite(total), amount - (total - before), 0)
 
 
 @pytree
@@ -83,15 +184,15 @@ class RunningMoments:
         x, batch = old._checked(x)
         flags = jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
         check_shape(flags, "valid", batch, "the batch axes of x")
-        mean, _, variance = batch_moments(spoil(not_flags(valid), x), flags, axis_name)
-        return _merged(old, count_of(flags, axis_name), mean, variance)
+        mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, axis_name)
+        return _merged(old, _count_of(flags, axis_name), mean, variance)
 
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
         """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size."""
 
         def one(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
             leaf, mean, variance = (y.astype(sum_dtype(leaf, mean)) for y in (leaf, mean, variance))
-            scaled = over_deviation(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
+            scaled = _over_deviation(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
             return clipped(scaled, clip)
 
         moments = self._as_floats()
@@ -99,7 +200,7 @@ class RunningMoments:
 
     def _as_floats(self) -> RunningMoments:
         """The same moments as float arrays, whatever numbers `replace` was given."""
-        mean, variance = as_floats(self.mean, "mean"), as_floats(self.variance, "variance")
+        mean, variance = _as_floats(self.mean, "mean"), _as_floats(self.variance, "variance")
         if not same_structure(mean, variance):
             found, due = jax.tree.structure(variance), jax.tree.structure(mean)
             fix = "Give replace arrays, nested like the example given to init."
@@ -122,7 +223,7 @@ class RunningMoments:
             raise ValueError(
                 mistake("x", jax.tree.structure(self.mean), jax.tree.structure(x), fix)
             )
-        x, means = as_floats(x), jax.tree.leaves(self.mean)
+        x, means = _as_floats(x), jax.tree.leaves(self.mean)
         first = jax.tree.leaves(x)[0]
         batch = first.shape[: max(first.ndim - means[0].ndim, 0)]
         for (path, leaf), mean in zip(named_leaves(x, "x"), means, strict=True):
@@ -144,7 +245,10 @@ def clipped(x: jax.Array, clip: Any) -> jax.Array:
 def _merged(
     old: RunningMoments, added: jax.Array, mean: PyTree, variance: PyTree
 ) -> RunningMoments:
-    """Chan, Golub and LeVeque's merge with a batch, as a small step away from the heavier side."""
+    """Merges the moments with a batch's, by the formulas of Chan, Golub and LeVeque.
+
+    Each result starts from the side with more rows and adds a correction, which keeps more digits.
+    """
     added = added.astype(old.count.dtype)
     count = old._count.add(added)
     share, kept = (n / jnp.where(count.value > 0, count.value, 1) for n in (added, old.count))

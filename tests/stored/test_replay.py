@@ -11,8 +11,8 @@ from flax import serialization
 
 import jaxagents as ja
 from tests.stored import cases, write_replays
+from tests.stored.test_formats import FOLDERS, REPLAY, fresh, names_in, opened
 from tests.stored.write_replays import FOLDER, buffer_of, contents, filled, played
-from tests.test_stored import FOLDERS, REPLAY, fresh, names_in, opened
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 each_form = pytest.mark.parametrize("form", ["pickle", "orbax"])

@@ -15,7 +15,7 @@ from flax import serialization
 
 import jaxagents as ja
 from tests.stored import cases
-from tests.test_stored import FOLDERS, check, each_release
+from tests.stored.test_formats import FOLDERS, check, each_release
 
 
 def save(path, tree):

@@ -17,11 +17,11 @@ from tests.stored import cases
 from tests.stored.cases import CASES
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-FOLDERS = sorted(Path(__file__).with_name("stored").glob("v*"))
+FOLDERS = sorted(Path(__file__).parent.glob("v*"))
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
-# Format 3 changed their layout, so a key draws other rows. test_stored_replay.py opens older ones.
+# Format 3 changed their layout, so a key draws other rows. test_replay.py opens older ones.
 REPLAY = re.compile("replay|shared|transitions|whole_windows")
 
 

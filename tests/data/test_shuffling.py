@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxagents import Steps
-from jaxagents._core.methods import dispatch
+from jaxagents._core.devices import dispatch
 from jaxagents.data import minibatches
-from jaxagents.data.iterators import permutations
+from jaxagents.data.iterators import shuffling
 
 KEY = jax.random.key(0)
 
@@ -32,8 +32,8 @@ def shuffled(request, monkeypatch):
     if request.param == "cpu":
         request.getfixturevalue("on_cpu")
         return lambda key, size: minibatches(key, jnp.arange(size), 1)[0]
-    monkeypatch.setattr(permutations, "dispatch", lambda _, *args: dispatch("parallel", *args))
-    return permutations.permutation  # Not jitted, so no cached program is reused or left behind.
+    monkeypatch.setattr(shuffling, "dispatch", lambda _, *args: dispatch("parallel", *args))
+    return shuffling.permutation  # Not jitted, so no cached program is reused or left behind.
 
 
 def test_all_orders_are_equally_likely(shuffled):

@@ -1,1 +1,0 @@
-"""Episodes in the order of PyTorch's `PackedSequence`."""

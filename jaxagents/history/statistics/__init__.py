@@ -1,1 +1,0 @@
-"""Means, variances and episode returns over valid rows."""

@@ -1,0 +1,213 @@
+"""What is carried from one rollout to the next: episodes' returns, and the scale of rewards."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxagents._core.arrays import as_fraction
+from jaxagents._core.checks import check_shape
+from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.pytrees import pytree
+from jaxagents._core.rows import mask, spread, where
+from jaxagents._core.runs import Flags, preceding
+from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents.history.moments import RunningMoments, Sum, clipped, masked_mean
+from jaxagents.history.steps import Steps, flags_of, in_lanes
+from jaxagents.targets.recurrence import Link, solve_forwards
+
+
+class Episodes(NamedTuple):
+    """Shaped like the steps: real where `valid`, at each episode's last row, and zero elsewhere.
+
+    `returns` also has the reward's further axes.
+    """
+
+    returns: jax.Array
+    lengths: jax.Array
+    valid: jax.Array
+
+    @property
+    def mean_return(self) -> jax.Array:
+        """The mean return of the episodes that ended, or NaN if none did."""
+        return mean_or_nan(self.returns, self.valid)
+
+
+@jax.jit
+def mean_or_nan(returns: jax.Array, valid: jax.Array) -> jax.Array:
+    """The mean of the valid returns. With none it is NaN, since 0 would look like a score."""
+    return jnp.where(valid.any(), masked_mean(returns, valid), jnp.nan)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class EpisodeTracker:
+    """Carries each lane's unfinished episode from one rollout to the next.
+
+    An episode is reported at its terminated or truncated row, and only if it was seen from its
+    start. Where `is_first` is given, it alone marks the starts, and an episode that it cuts off
+    is dropped.
+
+    >>> tracker = EpisodeTracker.init(1)
+    >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
+    >>> tracker, episodes = tracker.update(Steps(None, None, [3], [True]))
+    >>> episodes.returns.tolist(), episodes.lengths.tolist()
+    ([6.0], [3])
+    """
+
+    _returns: Sum
+    _lengths: jax.Array
+    _seen_start: jax.Array
+
+    def __post_init__(self) -> None:
+        vars(self).update(_returns=Sum.of(self._returns))
+
+    @classmethod
+    def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> EpisodeTracker:
+        """`reward_shape` is that of one step's reward. Each entry is summed apart."""
+        returns = _no_totals(num_lanes, reward_shape)
+        return cls(returns, jnp.zeros(num_lanes, jnp.int32), jnp.zeros(num_lanes, bool))
+
+    def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
+        """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
+        rows = _checked_rows(self._returns, steps)
+        tracker, episodes = _track(self, rows.reward, flags_of(rows))
+        return tracker, jax.tree.map(lambda x: x.reshape(steps.shape + x.shape[2:]), episodes)
+
+
+@jax.jit
+def _track(
+    before: EpisodeTracker, reward: jax.Array, flags: Flags
+) -> tuple[EpisodeTracker, Episodes]:
+    valid, is_first = flags.valid, flags.is_first
+    reward, ends = mask(valid, reward).astype(before._returns.value.dtype), valid & flags.done
+    if not len(valid):
+        return before, Episodes(reward, valid.astype(jnp.int32), ends)
+    after_end = preceding(ends, False)
+    starts = after_end if is_first is None else is_first
+    afresh = after_end | starts
+
+    carried = _carried_into(afresh, before)
+    returns = carried._returns.add(_running_sum(reward, afresh))
+    # One sum counts two things: each step adds 2, and the episode's only start adds 1.
+    counts = _running_sum(2 * valid.astype(jnp.uint32) + starts.astype(jnp.uint32), afresh)
+    lengths = carried._lengths + (counts // 2).astype(jnp.int32)
+    seen_start = carried._seen_start | (counts % 2 == 1)
+
+    last = jax.tree.map(itemgetter(-1), EpisodeTracker(returns, lengths, seen_start))
+    after = mask(~ends[-1], last)
+    if is_first is None:  # Then the first valid row of an idle lane is a start too.
+        seen_start |= (before._lengths == 0)[None] & (lengths > 0)
+        after = dataclasses.replace(after, _seen_start=seen_start[-1] | ends[-1])
+    return after, mask(ends & seen_start, Episodes(returns.value, lengths, ends))
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class ReturnScaler:
+    """Divides rewards by the running deviation of `G[t] = discount * G[t - 1] + r[t]`.
+
+    `G` starts afresh with each episode, and carries on from one rollout to the next.
+
+    Attributes:
+        moments: Those of every `G` so far.
+
+    >>> steps = Steps(None, None, [2.0, 5.0], [False, True])
+    >>> scaler, rewards = ReturnScaler.init(1).update(steps, 0.5)  # G is 2, then 6.
+    >>> rewards.tolist()
+    [1.0, 2.5]
+    """
+
+    moments: RunningMoments
+    _returns: Sum
+
+    def __post_init__(self) -> None:
+        vars(self).update(_returns=Sum.of(self._returns))
+
+    @classmethod
+    def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> ReturnScaler:
+        """`reward_shape` is that of one step's reward. Each entry gets a scale of its own."""
+        returns = _no_totals(num_lanes, reward_shape)
+        return cls(RunningMoments.init(jnp.zeros(returns.value.shape[1:], float)), returns)
+
+    def update(
+        self,
+        steps: Steps,
+        discount: ArrayLike,
+        *,
+        clip: float | None = 10.0,
+        axis_name: Hashable = None,
+    ) -> tuple[ReturnScaler, jax.Array]:
+        """Takes the next `[T, num_lanes]` steps, and gives their rewards on the updated scale.
+
+        Invalid rows give zero. Until `G` has varied, rewards keep their own scale. The first few
+        returns can be nearly equal, so the results are at most `clip` in size.
+        """
+        check_shape(discount, "discount", (), "any one number")
+        rows = _checked_rows(self._returns, steps)
+        returns, carried = _running_returns(self._returns, rows, as_fraction(discount, "discount"))
+        moments = self.moments.update(returns, rows.valid, axis_name=axis_name)
+        deviation = jnp.sqrt(jnp.where(moments.variance == 0, 1, moments.variance))
+        rewards = mask(rows.valid, rows.reward).astype(returns.dtype) / deviation[None, None]
+        return ReturnScaler(moments, carried), clipped(rewards, clip).reshape(steps.reward.shape)
+
+
+@jax.jit
+def _running_returns(before: Sum, rows: Steps, discount: jax.Array) -> tuple[jax.Array, Sum]:
+    """Each row's `G`, and the `G` that each lane carries into the next rollout.
+
+    The latter is read from a blank row added at the end, so it is zero if the episode has ended.
+    """
+    blank_row = [(0, 1)] + [(0, 0)] * before.value.ndim
+    reward = mask(rows.valid, rows.reward).astype(before.value.dtype)
+    decay = where(rows.valid, jnp.full_like(reward, discount), jnp.ones_like(reward))
+    reward, decay = jnp.pad(reward, blank_row), jnp.pad(decay, blank_row, constant_values=1)
+    flags = flags_of(rows)
+    afresh = jnp.pad(flags.valid & flags.done, [(1, 0), (0, 0)])
+    if flags.is_first is not None:
+        afresh |= jnp.pad(flags.is_first, [(0, 1), (0, 0)])
+    # `G - carried` follows the same recurrence, and is small enough to keep each reward's digits.
+    carried = _carried_into(afresh, before)
+    returns = carried.add(_running_sum(reward + (decay - 1) * carried.value, afresh, decay))
+    return returns.value[:-1], jax.tree.map(lambda x: x[-1], returns)
+
+
+def _no_totals(num_lanes: int, reward_shape: Sequence[int]) -> Sum:
+    """`[num_lanes, *reward_shape]` zeros."""
+    if not isinstance(reward_shape, Sequence):
+        fix = "For three agents, pass (3,)."
+        raise TypeError(mistake("reward_shape", "a tuple of ints", repr(reward_shape), fix))
+    sizes = [static_int(size, "reward_shape") for size in reward_shape]
+    return Sum.of(jnp.zeros((static_int(num_lanes, "num_lanes"), *sizes), float))
+
+
+def _checked_rows(totals: Sum, steps: Steps) -> Steps:
+    """Checked `[T, B]` steps, whose lanes and rewards are those that `totals` was made for."""
+    lanes, *reward_shape = totals.value.shape
+    rows = in_lanes(steps, lanes)
+    if (found := rows.reward.shape[2:]) != tuple(reward_shape):
+        expected = f"shape {tuple(reward_shape)} a step, as at init"
+        raise ValueError(mistake("reward", expected, found, f"Pass init reward_shape={found}."))
+    return rows
+
+
+def _carried_into(afresh: jax.Array, before: PyTree) -> PyTree:
+    """`[T, B, ...]`: each lane's `before`, in the rows until it starts `afresh`, and then zeros."""
+    time = jnp.arange(len(afresh))[:, None]
+    carries_on = time < jnp.where(afresh, time, len(afresh)).min(0, keepdims=True)
+    return mask(carries_on, jax.tree.map(lambda x: x[None], before))
+
+
+def _running_sum(x: jax.Array, afresh: jax.Array, decay: Any = 1) -> jax.Array:
+    """`y[t] = decay * y[t - 1] + x[t]`, from zero in the first row and wherever `afresh`."""
+    goes_on = spread(~afresh & preceding(jnp.ones_like(afresh), False), x.shape)
+    link = Link(x, jnp.asarray(decay, x.dtype), goes_on)
+    if x.shape[1:] == (1,):  # XLA vectorises along the last axis.
+        link = link.map(jnp.ravel)
+    # The parallel solver adds in blocks. Added one by one, a million float32s are off by 1%.
+    return solve_forwards(link, "parallel").reshape(x.shape)
