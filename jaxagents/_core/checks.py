@@ -52,18 +52,20 @@ def same_structure(tree: PyTree, other: PyTree) -> bool:
 
 def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: int = 0) -> None:
     """Checks structure, dtypes, and shapes past `outer_rank` axes, against the example `like`."""
-    if not same_structure(tree, example):
+    structure: Any
+    leaves, structure = jax.tree.flatten(tree)
+    models, due_structure = jax.tree.flatten(example)
+    if structure != due_structure:
         found, due = ({path for path, _ in named_leaves(t, "")} for t in (tree, example))
         if found == due:
-            found, due = (jax.tree.structure(t) for t in (tree, example))
-            raise ValueError(
-                mistake(name, f"{due}, like {like}", found, "Use the same containers.")
-            )
+            fix = "Use the same containers."
+            raise ValueError(mistake(name, f"{due_structure}, like {like}", structure, fix))
         odd = [f"no {path}" for path in sorted(due - found)]
         odd += [f"an extra {path}" for path in sorted(found - due)]
         fix = "Give both the same fields."
         raise ValueError(mistake(name, f"the structure of {like}", " and ".join(odd), fix))
-    for (path, leaf), model in zip(named_leaves(tree, name), jax.tree.leaves(example), strict=True):
+    for place, (leaf, model) in enumerate(zip(leaves, models, strict=True)):
         if (leaf.dtype, leaf.shape[outer_rank:]) != (model.dtype, model.shape[outer_rank:]):
+            path, _ = list(named_leaves(tree, name))[place]  # Only now, since naming is slow.
             got, wanted = (f"{x.dtype}{list(x.shape[outer_rank:])}" for x in (leaf, model))
             raise ValueError(mistake(path, f"{wanted}, like {like}", got, "Cast or reshape it."))

@@ -11,27 +11,19 @@ from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.rows import mask
 from jaxagents._core.types import Tree
 
+ALL = slice(None)
 
-def sliced(rows: Tree, shape: tuple[int, ...], index: Any) -> Tree:
-    """The `rows`, which lead with `shape`, at `index`: a stretch of time, and perhaps lanes."""
+
+def time_and_lanes(index: Any, shape: tuple[int, ...]) -> tuple[slice, Any]:
+    """The two parts of an `index` into rows of this `shape`. By default the lanes are `ALL`."""
     parts = index if isinstance(index, tuple) else (index,)
     if not 1 <= len(parts) <= len(shape):
         expected = "[a:b] or [a:b, lanes]" if len(shape) == 2 else "[a:b], for steps of one lane"
         fix = "To index further axes, index that leaf."
         raise ValueError(mistake("index", expected, f"{len(parts)} indices", fix))
-    time, lanes = (*parts, None)[:2]
+    time, lanes = (*parts, ALL)[:2]
     _check_time(time)
-    if cuts_time(index):
-        rows = jax.tree.map(lambda x: x[time], rows)
-    return rows if len(parts) == 1 else _take_lanes(rows, lanes, shape[1])
-
-
-def cuts_time(index: Any) -> bool:
-    """Whether `index` has a slice of time other than `:`."""
-    time = index[0] if isinstance(index, tuple) and index else index
-    return isinstance(time, slice) and any(
-        x is not None for x in (time.start, time.stop, time.step)
-    )
+    return time, lanes
 
 
 def _check_time(time: Any) -> None:
@@ -46,7 +38,8 @@ def _check_time(time: Any) -> None:
         raise ValueError(mistake("index", "consecutive rows", f"a stride of {time.step}", fix))
 
 
-def _take_lanes(rows: Tree, lanes: Any, num_lanes: int) -> Tree:
+def take_lanes(rows: Tree, lanes: Any, num_lanes: int) -> Tree:
+    """`x[:, lanes]` for each leaf."""
     if isinstance(lanes, slice):
         return jax.tree.map(lambda x: x[:, lanes], rows)
     expected = "a slice, an int, a vector of ints, or a flag a lane"

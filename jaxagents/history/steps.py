@@ -30,7 +30,7 @@ from jaxagents.history.fields import (
     warn_of_lists,
 )
 from jaxagents.history.logs.reading import from_columns
-from jaxagents.history.slicing import cuts_time, sliced
+from jaxagents.history.slicing import ALL, take_lanes, time_and_lanes
 
 _stored = itemgetter(*FIELDS)
 
@@ -252,12 +252,14 @@ class Steps:
 
     def __getitem__(self, index: slice | tuple[slice, slice | ArrayLike]) -> Steps:
         """`steps[a:b]` or `steps[a:b, lanes]`. A slice of time keeps its source's `is_first`."""
-        steps = from_fields(fields_of(self))  # Part of some `Lanes` is plain steps.
-        _require_time(steps)
-        if cuts_time(index):
+        _require_time(self)
+        time, lanes = time_and_lanes(index, self.shape)
+        steps = from_fields(fields_of(self))  # A slice of `Lanes` is plain steps.
+        if time != ALL:
             # Derived from the slice alone, it would call the slice's first row an episode's start.
             steps = with_flags(steps, flags_of(steps).with_is_first())
-        return sliced(steps, self.shape, index)
+            steps = jax.tree.map(lambda x: x[time], steps)
+        return steps if lanes is ALL else take_lanes(steps, lanes, self.shape[1])
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
