@@ -201,10 +201,21 @@ def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -
     return jax.lax.platform_dependent(request, cpu=in_place, default=by_copy)
 
 
-def _keep_thread_state() -> None:
-    """Python sets itself up anew for each callback on one of XLA's threads, in some 15 µs.
+def wait_for_programs() -> None:
+    """Lets this thread's compiled programs make the calls to the host that they still have to."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError:
+        # That belongs to a program's results. JAX would raise it at every later wait, and at exit,
+        # until another program with a callback has run.
+        with outside_any_trace():
+            jax.jit(lambda: jax.debug.callback(lambda: None))()
 
-    It does not while the thread has a claim on the interpreter that was never released.
+
+def _keep_thread_state() -> None:
+    """Saves the 15 µs in which Python would make and destroy a thread state for each callback.
+
+    One unmatched `PyGILState_Ensure` keeps that state alive. It does not keep the GIL.
     """
     if not hasattr(_THREAD, "is_kept"):
         _THREAD.is_kept = True

@@ -17,6 +17,7 @@ import jax
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import is_nnx_type
+from jaxagents._core.unstable import wait_for_programs
 from jaxagents.compiling import lifting
 from jaxagents.compiling.constants import (
     LIBRARIES,
@@ -134,6 +135,7 @@ def unchanged(name: str, roots: Iterable[tuple[str, Any]], lifted: list[Any]) ->
 
     `lifted` are the NNX objects whose copies the trace may change instead.
     """
+    wait_for_programs()  # One that is still stepping a host environment would get the blame.
     checks = _watch(roots, {id(node) for node in lifted})
     yield
     if changed := [path for check in checks for path in check()]:

@@ -105,12 +105,12 @@ class Restart:
 class WrappedStep:
     """The `step` of an environment that is inside its suite's own kind of wrappers.
 
-    They expect to be told of every end, and some expect the next episode's first observation in
-    the same step. So there is also `step(..., cut, key)`, where the environment inside them is
-    ended if `cut`, and resets at any end unless `key` is None.
+    They expect to be told of every end, so `self.step` takes two more arguments. `cut` makes the
+    environment inside them report an end. Given a `reset_key`, it also resets at any end, in the
+    same step, as some wrappers expect.
 
     Attributes:
-        resets_inside: The `Env`'s `reset`, if its wrappers need that second service.
+        resets_inside: The `Env`'s `reset`, if its wrappers expect that.
     """
 
     step: Callable[..., Any]

@@ -4,7 +4,6 @@ Each array that passes between the two has a price. So a step gives its `Outcome
 bytes, its *packet*, which holds the leaves end to end.
 """
 
-import contextlib
 import math
 import struct
 import threading
@@ -22,7 +21,7 @@ from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.types import PyTree
-from jaxagents._core.unstable import call_host, refuse_vmap
+from jaxagents._core.unstable import call_host, mapped_in_turn, refuse_vmap, wait_for_programs
 from jaxagents.envs.host_env import HostEnv, as_rewards, keep_info, kept_of, snapshot
 from jaxagents.envs.interrupts import CTRL_C
 from jaxagents.envs.outcome import Outcome
@@ -33,9 +32,9 @@ _STALE = (
     "this collector last returned, or call init, as after an error or a restore. To evaluate, use "
     "a collector and an environment of its own."
 )
-_ON_THREADS = (
-    "That came from a host environment's step. Under jit, it and its info_fn can neither call JAX "
-    "nor rely on which thread they run on. If they need to, call collect outside jit."
+_FAILED = (
+    "A host environment's step failed, as below. If it or its info_fn uses JAX or thread-local "
+    "state, call collect outside jit."
 )
 STAMP = struct.Struct("I")  # A packet begins with the stamp, and goes on with the observation.
 # The lanes that last reset each environment, by the environment's identity.
@@ -43,7 +42,7 @@ _OWNERS: "weakref.WeakValueDictionary[int, HostLanes]" = weakref.WeakValueDictio
 
 
 class ByteFormat(NamedTuple):
-    """The arrays of a tree, which `pack` lays end to end as bytes."""
+    """The arrays of a tree, which `to_bytes` lays end to end as bytes."""
 
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], Any], ...]  # Shapes and dtypes.
@@ -63,12 +62,15 @@ class ByteFormat(NamedTuple):
 
 
 @jax.jit
-def pack(tree: PyTree) -> jax.Array:
+def to_bytes(tree: PyTree) -> jax.Array:
     return jnp.concatenate([x.ravel().view(jnp.uint8) for x in jax.tree.leaves(tree)])
 
 
 def outcome_before(timestep: TimeStep, stamp: Any, has_filler: bool) -> Outcome:
-    """That of a step which would lead to `timestep`. On the host, `env_state` is the stamp."""
+    """A made-up step that leads to `timestep`, so that a state can be sent as a packet too.
+
+    It ends an episode wherever `timestep` is first. As in every packet, `env_state` is the stamp.
+    """
     seen, never = timestep.observation, jnp.zeros_like(timestep.is_first)
     results = (seen, timestep.previous_reward, timestep.is_first, never, timestep.info)
     filler = (never, ~timestep.valid) if has_filler else ()
@@ -76,7 +78,7 @@ def outcome_before(timestep: TimeStep, stamp: Any, has_filler: bool) -> Outcome:
 
 
 class HostLanes:
-    """Steps an environment, for the one state that stands where it does.
+    """Steps a host environment. It accepts only the latest state, which it knows by its stamp.
 
     Attributes:
         stamp: Counts resets and steps. A state that holds another has been left behind.
@@ -94,6 +96,7 @@ class HostLanes:
         self._failure = ""  # A step's error, which is lost if a program's results are thrown away.
 
     def __reduce__(self) -> Any:
+        wait_for_programs()  # Or the environment might be copied in mid-step.
         return HostLanes, (self.env, self._info_fn, self.stamp)
 
     def reset(self, seed: int) -> tuple[TimeStep, int]:
@@ -106,7 +109,7 @@ class HostLanes:
         with self.lock:
             timestep, self._failure = self._first_timestep(seed), ""
             outcome = outcome_before(timestep, self.stamp, self.env.has_filler)
-            self._start_from(ByteFormat.of(outcome), pack(outcome).tobytes())
+            self._start_from(ByteFormat.of(outcome), to_bytes(outcome).tobytes())
             return timestep, self.stamp
 
     def resume(self, format: ByteFormat, packet: bytes) -> bytes:
@@ -117,12 +120,18 @@ class HostLanes:
             self._start_from(format, packet)
         # Another collector's state may have the same stamp, but has another observation.
         if format != self.format or not packet.startswith(self.packet[: self._observation_end]):
-            raise self._stale()
+            found = "one with another timestep, which is another collector's or was changed"
+            raise ValueError(mistake("state", "this collector's latest", found, _STALE))
         return stamp
 
     def require_latest(self, stamp: int) -> None:
-        if stamp != self.stamp:
-            raise self._stale()
+        if stamp == self.stamp:
+            return
+        found = f"one from before {self._failure}" if self._failure else "another"
+        fix = _STALE
+        if jax.config.values["jax_debug_nans"]:
+            fix = f"If a program met a NaN, jax_debug_nans has run it a second time. {fix}"
+        raise ValueError(mistake("state", "this collector's latest", found, fix))
 
     def step(self, stamp: int, action: Sequence[np.ndarray]) -> bytes:
         """Takes the action with these leaves, and gives the packet."""
@@ -179,24 +188,22 @@ class HostLanes:
         observation = jax.device_put(env.observations.nest(map(np.array, observation)))
         return first_timestep(observation, action, jnp.zeros(shape, float), info)
 
-    def _stale(self) -> ValueError:
-        found = f"one from before {self._failure}" if self._failure else "another"
-        return ValueError(mistake("state", "this collector's latest", found, _STALE))
-
 
 class TracedLanes:
     """`HostLanes` for the compiled loop. Their `env_state` is the stamp, which orders the calls."""
 
-    def __init__(self, lanes: HostLanes, timestep: TimeStep, stamp: Any) -> None:
+    def __init__(self, lanes: HostLanes, outcome: Outcome) -> None:
+        """`outcome` is the `outcome_before` the state to go on from."""
         self._lanes, self.action_spec = lanes, lanes.env.action_spec
-        outcome = outcome_before(timestep, stamp, lanes.env.has_filler)
-        self._format, packet = ByteFormat.of(outcome), pack(outcome)
+        self._format, packet = ByteFormat.of(outcome), to_bytes(outcome)
         self._size = len(packet)
         stamp = self._call(partial(lanes.resume, self._format), packet, STAMP.size)
         self.first_state = stamp.view(jnp.uint32)[0]
 
     @staticmethod
     def keys(key: jax.Array, count: jax.Array) -> tuple[jax.Array, None]:
+        if "rbg" in str(key.dtype):  # Under `vmap` it would give other keys than the eager call's.
+            return mapped_in_turn(jax.random.fold_in)(key, count), None
         return jax.random.fold_in(key, count), None
 
     def shown(self, env_state: jax.Array) -> None:
@@ -204,7 +211,7 @@ class TracedLanes:
 
     def advance(self, keys: None, stamp: jax.Array, action: PyTree, *_: None) -> Outcome:
         parts = (stamp, [_without_gradient(leaf) for leaf in jax.tree.leaves(action)])
-        lanes, request = self._lanes, pack(parts)
+        lanes, request = self._lanes, to_bytes(parts)
         held = bytearray(len(request))
         _, held_action = ByteFormat.of(parts).unpack(np.frombuffer(held, np.uint8))
 
@@ -232,15 +239,9 @@ class TracedLanes:
                     if lanes.stamp == stamp:  # The state was refused, and no step was tried.
                         raise
                     # JAX passes on the text of this error alone, and not its cause.
-                    raise RuntimeError(f"{traceback.format_exc()}\n{_ON_THREADS}") from None
+                    raise RuntimeError(f"{_FAILED}\n{traceback.format_exc()}") from None
 
         return call_host(answer, _unmapped(request), size)
-
-
-def wait_for_programs() -> None:
-    """Lets this thread's compiled programs take the steps that they still have to."""
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # That belongs to a program's results.
-        jax.effects_barrier()
 
 
 def _unmapped(data: jax.Array) -> jax.Array:

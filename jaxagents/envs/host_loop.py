@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import islice
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,12 +11,12 @@ import numpy as np
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
-from jaxagents._core.draws import as_key
+from jaxagents._core.draws import as_key, is_key
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree, Tree
-from jaxagents._core.unstable import is_tracing
+from jaxagents._core.unstable import is_tracing, wait_for_programs
 from jaxagents.compiling.programs import Programs, Source
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
@@ -28,8 +27,7 @@ from jaxagents.envs.host_lanes import (
     HostLanes,
     TracedLanes,
     outcome_before,
-    pack,
-    wait_for_programs,
+    to_bytes,
 )
 from jaxagents.envs.interrupts import CTRL_C
 from jaxagents.envs.outcome import Outcome, steps_from
@@ -180,8 +178,8 @@ class HostCollector(BaseCollector):
         return collect.eval_shape(state, split(policy_state)[0], 1)[2]
 
     @cached_property
-    def _programs(self) -> "Programs[_Played]":
-        return policy_programs(partial(_Played, self._lanes))
+    def _programs(self) -> "Programs[_HostLoops]":
+        return policy_programs(partial(_HostLoops, self._lanes))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_programs"}
@@ -194,10 +192,11 @@ class HostCollector(BaseCollector):
             yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
 
-class _Played:
+class _HostLoops:
     """The two loops over one environment with one policy.
 
-    The eager one puts each action after its packet, as a policy is shown that too.
+    The eager one appends the action's bytes to each packet, since the next timestep has a
+    `previous_action`. Its `format` is that of the two together.
     """
 
     def __init__(self, lanes: HostLanes, policy: Source) -> None:
@@ -212,12 +211,16 @@ class _Played:
         self.format: Any = None
 
     def eager(self, state: HostState, carried: Carried, num_steps: int) -> tuple[HostState, Steps]:
-        played, first = self.play(state, carried), self._packet
-        packets, extras = zip(*islice(played, num_steps), strict=True)
-        rows = np.frombuffer(b"".join((first, *packets)), np.uint8).reshape(num_steps + 1, -1)
-        stacked = None if extras[0] is None else jax.tree.map(lambda *x: np.array(x), *extras)
+        played, extras = self.play(state, carried), []
+        rows = np.empty((num_steps + 1, len(self._packet)), np.uint8)
+        rows[0].data[:] = packet = self._packet
+        for row in rows[1:]:
+            packet, own = next(played)
+            row.data[:] = packet
+            extras.append(own)
+        stacked = None if extras[0] is None else jax.tree.map(_stacked, *extras)
         timestep, steps = _rollout(self.format, rows, stacked)
-        self._timestep, self._packet = timestep, packets[-1]
+        self._timestep, self._packet = timestep, packet
         count, stamp = ((int(x) + num_steps) % 2**32 for x in (state._count, state._stamp))
         return HostState(timestep, state.key, np.uint32(count), np.uint32(stamp)), steps
 
@@ -229,7 +232,7 @@ class _Played:
         if timestep is not self._timestep:
             outcome = outcome_before(timestep, stamp, lanes.env.has_filler)
             parts = outcome, timestep.previous_action
-            packet = pack(parts).tobytes()
+            packet = to_bytes(parts).tobytes()
             with lanes.lock:
                 lanes.resume(ByteFormat.of(outcome), packet)
             self._timestep, self._packet, self.format = timestep, packet, ByteFormat.of(parts)
@@ -256,12 +259,17 @@ class _Played:
             yield packet, extras
 
 
+def _stacked(*rows: jax.Array) -> Any:
+    return jnp.stack(rows) if is_key(rows[0]) else np.array(rows)  # NumPy compiles nothing.
+
+
 def _compiled(
     lanes: HostLanes, policy: Source, state: HostState, policy_state: PyTree, num_steps: int
 ) -> tuple[HostState, dict[int, jax.Array], Steps]:
-    env = TracedLanes(lanes, state.timestep, state._stamp)
+    outcome = outcome_before(state.timestep, state._stamp, lanes.env.has_filler)
+    env, timestep = TracedLanes(lanes, outcome), outcome.timestep(state.timestep.previous_action)
     count = jnp.asarray(state._count, jnp.uint32)
-    start = CollectorState(env.first_state, None, state.timestep, state.key, count, None)
+    start = CollectorState(env.first_state, None, timestep, state.key, count, None)
     end, changed, steps = compiled_loop.collect(env, policy, start, policy_state, num_steps)
     return HostState(end.timestep, end.key, end._count, end.env_state), changed, steps
 

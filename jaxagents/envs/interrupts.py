@@ -4,12 +4,15 @@ Python acts on a signal only in the main thread, which may be waiting for that v
 also writes each signal to a "wakeup" socket, which any thread can read. No handler is changed.
 """
 
+import atexit
 import contextlib
 import math
 import signal
 import socket
 import threading
 import time
+
+from jaxagents._core.unstable import wait_for_programs
 
 _GRACE = 0.5  # Seconds in which a short program may still finish, and so keep its results.
 _PERIOD = 0.05  # Seconds between two reads of the socket.
@@ -37,17 +40,30 @@ class _Watch:
         if (now := time.monotonic()) < self._next_read:
             return
         self._next_read = now + _PERIOD
-        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if signal.SIGINT in self._read() and is_default:
-            self._deadline = min(self._deadline, now + _GRACE)
+        self._note_signals()
         if now > self._deadline:
             raise KeyboardInterrupt
 
     def forget(self) -> None:
-        """Drops the signals so far, which were not meant for a program that starts now."""
-        self._deadline = math.inf
-        while self._read():
-            pass
+        """Lets any Ctrl-C so far stop the running programs, but not one that starts now."""
+        self._note_signals()
+        if self._deadline < math.inf:
+            wait_for_programs()
+            self._deadline = math.inf
+
+    def stop_at_exit(self) -> None:
+        """JAX waits only for the main thread's programs. Another's would abort the process."""
+        if self._next_read:
+            wait_for_programs()
+            self._deadline = -math.inf
+            while time.monotonic() < self._next_read + 2 * _PERIOD:
+                time.sleep(_PERIOD)
+
+    def _note_signals(self) -> None:
+        while signals := self._read():
+            is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if signal.SIGINT in signals and is_default:
+                self._deadline = min(self._deadline, time.monotonic() + _GRACE)
 
     def _read(self) -> bytes:
         with contextlib.suppress(BlockingIOError):
@@ -56,3 +72,4 @@ class _Watch:
 
 
 CTRL_C = _Watch()
+atexit.register(CTRL_C.stop_at_exit)

@@ -297,9 +297,10 @@ def _only(state: ReplayState, wanted: jax.Array, slots: jax.Array) -> jax.Array:
 
 
 def _once(x: jax.Array) -> jax.Array:
-    """`x`, for uint32s below the largest, worked out once however many kernels use it.
+    """Returns `x`, a uint32 below 2**32 - 1, unchanged.
 
-    XLA repeats cheap arithmetic in each kernel, and for each number of a row, but no division.
+    XLA repeats cheap arithmetic in each kernel that reads its result, but never a division. So
+    this remainder has it work out `x` once.
     """
     return jax.lax.rem(x, jnp.uint32(2**32 - 1))
 

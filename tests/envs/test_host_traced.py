@@ -1,5 +1,6 @@
 """A host environment inside compiled programs, and all that can go wrong there."""
 
+import copy
 import gc
 import os
 import pickle
@@ -221,7 +222,7 @@ _double = jax.jit(lambda x: 2 * x)
 @traced_ways
 @pytest.mark.parametrize(
     ("act", "message"),
-    [(fail, "OSError: The arm is stuck"), (_double, r"(?s)no_execution.*call collect outside jit")],
+    [(fail, "OSError: The arm is stuck"), (_double, r"(?s)call collect outside jit.*no_execution")],
 )
 def test_an_environments_error_arrives_and_init_recovers(way, act, message):
     _double(3)  # So that it is compiled already.
@@ -321,6 +322,48 @@ def test_a_pickled_collector_goes_on_under_jit():
     copy = pickle.loads(pickle.dumps((collector, state)))
     due = collector.collect(state, push, None, 5)[2]
     chex.assert_trees_all_equal(collect("in place", *copy, push, None, 5)[2], due)
+
+
+def test_a_copy_and_a_trace_wait_for_a_running_program():
+    class Agent:
+        @ja.function_in_tf1
+        def learn(self, x):
+            time.sleep(0.05)
+            return x + 1
+
+    agent = Agent()
+    agent.env, collector, state = started(Counter(lambda t: time.sleep(0.005)))
+    program = jax.jit(lambda state, weight: collector.collect(state, scaled, weight, 20)[0])
+    state = program(*late(jax.block_until_ready(program(*late(state)))))
+    assert agent.learn(1) == 2
+    twin, state = copy.deepcopy((collector, program(*late(state))))
+    steps = twin.collect(state, still, None, 1)[2]
+    assert (steps.observation.item(), steps.next_observation.item()) == (60, 61)
+
+
+def test_an_error_that_was_dealt_with_does_not_come_back():
+    _, collector, state = started(Counter(fail))
+    program = jax.jit(lambda state, weight: collector.collect(state, scaled, weight, 1))
+    for _ in range(2):  # Only the second call is quick enough to start before its input is ready.
+        with pytest.raises(Failure, match="stuck"):
+            jax.block_until_ready(program(*late(state)))
+        state = collector.init(KEY)
+        jax.effects_barrier()
+
+
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_both_calls_agree_for_any_key_and_an_edited_state(kind):
+    def policy(_, timestep, key):
+        return None, jax.random.uniform(key, (1,)) + timestep.previous_action, key[None]
+
+    def play(way):
+        collector = ja.envs.make_collector(Counter())
+        state = collector.init(jax.random.key(0, impl=kind))
+        state = state.replace(timestep=state.timestep.replace(previous_action=jnp.ones(1)))
+        steps = collect(way, collector, state, policy, None, 3)[2]
+        return steps.action, jax.random.key_data(steps.extras)
+
+    chex.assert_trees_all_close(play("in place"), play("eager"))
 
 
 def test_an_agent_that_holds_its_collector_compiles_once():
@@ -456,7 +499,7 @@ def test_ctrl_c_stops_the_loop_wherever_it_runs_and_init_recovers():
                     except jax.errors.JaxRuntimeError as error:
                         assert "KeyboardInterrupt" in str(error)
                 except KeyboardInterrupt:
-                    pass
+                    jax.tree.leaves(state)  # As saving it would.
                 run(collector.init(KEY), w, 2).timestep.observation.block_until_ready()
                 assert env.t == 40
 
@@ -475,6 +518,14 @@ def test_ctrl_c_stops_the_loop_wherever_it_runs_and_init_recovers():
         threading.Timer(0.1, press).start()
         lasts_a_second(state)
         assert env.t == 40
+
+        # A program that a finished thread has left running does not abort the exit.
+        del env.step
+        state, x = collector.init(KEY), jnp.zeros((600, 600))
+        worker = threading.Thread(target=lambda: run(state, slow(x, w), 50))
+        worker.start()
+        worker.join()
+        time.sleep(0.3)
     """)
 
 

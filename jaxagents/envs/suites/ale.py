@@ -29,7 +29,8 @@ class Games:
         self._before, self._none = dict(info), np.zeros(len(observation), bool)
         self._doubtful = self._none  # The lanes that have terminated with lives to spare.
         self._has_ended = False
-        # Of the two wrong forecasts, this one costs nothing: a policy acts on what proves filler.
+        # Until it shows, assume that a game goes on after a lost life. If that is wrong, the
+        # policy only picks an action that is ignored.
         self._plays_on = True
         return observation, info
 
