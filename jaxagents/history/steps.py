@@ -406,6 +406,7 @@ def _successors(observation: PyTree, flags: Flags) -> PyTree:
 
 def _end_to_end(episodes: list[Steps], capacity: int | None) -> Steps:
     """The work of `Steps.from_episodes`. Concrete episodes are joined on the host."""
+    episodes = episodes or [Steps(None, None, np.zeros(0, np.float32), np.zeros(0, bool))]
     traced = is_traced(episodes)
 
     def convert(x: Any) -> Any:
@@ -414,14 +415,7 @@ def _end_to_end(episodes: list[Steps], capacity: int | None) -> Steps:
 
     # Empty episodes are left out, since their dtypes mean little, unless there are no others.
     numbered = [(i, each) for i, each in enumerate(episodes) if len(each.reward)]
-    numbered = numbered or [
-        (
-            0,
-            episodes[0]
-            if episodes
-            else Steps(None, None, np.zeros(0, np.float32), np.zeros(0, bool)),
-        )
-    ]
+    numbered = numbered or [(0, episodes[0])]
     parts = [
         with_ends_marked(jax.tree.map(convert, as_arrays(each, f"episode {i}")))
         for i, each in numbered
