@@ -12,7 +12,12 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.data.test_minari import (
+
+# Before the import below, which finds a module that pytest has skipped half made.
+for library in ("minari", "h5py", "gymnasium", "pyarrow", "PIL", "filelock"):
+    pytest.importorskip(library)
+
+from tests.data.test_minari import (  # noqa: E402
     OLD_MINARI,
     SPECS,
     all_formats,
