@@ -10,7 +10,7 @@ ROW = r"^\| ([^|]+) \| [\d.]+ m?s \| ([\d.]+)\N{MULTIPLICATION SIGN} ([^|]+) \|"
 
 if __name__ == "__main__":
     rows = re.findall(ROW, (DOCS / "benchmarks.md").read_text(), re.MULTILINE)[::-1]
-    axes = Figure((7, 5.5), layout="constrained").subplots()
+    axes = Figure((7, 7.5), layout="constrained").subplots()
     bars = axes.barh([name for name, _, _ in rows], [float(ratio) for _, ratio, _ in rows])
     axes.bar_label(bars, [f"{ratio}x {peer}" for _, ratio, peer in rows], padding=12)
     axes.axvline(1, color="black", linewidth=0.8)
