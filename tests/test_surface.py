@@ -115,7 +115,7 @@ def test_the_public_surface_is_pinned():
 
 
 def test_what_was_released_still_works():
-    """released.txt is surface.txt as released. Users' programs rely on it, so never edit a line."""
+    """released.txt is surface.txt as released. A line changes only with a step in CHANGELOG.md."""
     today = {line.partition("(")[0]: line for line in surface(repeat=True)}
     for line in (ROOT / "tests/released.txt").read_text().splitlines():
         assert still_takes(line, today[line.partition("(")[0]]), line

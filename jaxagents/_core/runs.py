@@ -78,9 +78,9 @@ class Flags(NamedTuple):
             return self
         valid, done = self.valid, self.done
         xp = namespace(valid, done, idle)
-        # A valid row is marked 2t + done, so the running maximum is odd if the latest one was done.
-        marks = xp.where(valid, 2 * _time(valid) + done.astype(np.int32), -1)
-        latest = preceding(_running_max(marks), -1)
+        # A valid row's code is 2t + done, so the running maximum is odd if the latest one was done.
+        codes = xp.where(valid, 2 * _time(valid) + done.astype(np.int32), -1)
+        latest = preceding(_running_max(codes), -1)
         return self._replace(is_first=valid & xp.where(latest < 0, idle, latest % 2 == 1))
 
     def with_ends_marked(self) -> "Flags":

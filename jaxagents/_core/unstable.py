@@ -201,6 +201,11 @@ def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -
     return jax.lax.platform_dependent(request, cpu=in_place, default=by_copy)
 
 
+def refusing_jax() -> AbstractContextManager[Any]:
+    """Within it, running JAX is an error. In a callback it might wait for its caller for ever."""
+    return jax.no_execution(True)
+
+
 def wait_for_programs() -> None:
     """Lets this thread's compiled programs make the calls to the host that they still have to."""
     try:

@@ -13,7 +13,7 @@ import jax
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents.compiling import lifting
 from jaxagents.compiling.guard import unchanged
-from jaxagents.compiling.programs import Programs, Source
+from jaxagents.compiling.programs import Programs, Watched
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -127,9 +127,13 @@ class _Jitted:
     """
 
     def __init__(
-        self, function: Callable[..., Any], options: dict[str, Any], is_method: bool, source: Source
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        is_method: bool,
+        watched: Watched,
     ) -> None:
-        name = source.name
+        name = watched.name
 
         def traced(state: lifting.State | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
             owner, originals = _CALL.get()
@@ -139,7 +143,7 @@ class _Jitted:
             def run(owner: Any, args: Any, kwargs: Any) -> Any:
                 return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
 
-            with source.tracing():
+            with watched.tracing():
                 if state is None or originals is None:
                     with unchanged(name, roots, []):
                         return run(owner, args, kwargs), None

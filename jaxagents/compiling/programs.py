@@ -20,7 +20,7 @@ Compiled = TypeVar("Compiled")
 _MAX_KEPT = 32
 
 
-class Source:
+class Watched:
     """The user's function behind one program. It notes what the function names as it is traced."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Programs(Generic[Compiled]):
     """One program for each function, built again when the function's constants change.
 
     Args:
-        build: Sets up the `jit`s, which reach the function only through `source.tracing`.
+        build: Sets up the `jit`s, which reach the function only through `watched.tracing`.
         name: What to call the function in a message.
         fix: Where a user should keep the values that change.
         warn_if_new: Whether to warn of a new function at every call, as of one that keeps changing.
@@ -60,14 +60,14 @@ class Programs(Generic[Compiled]):
 
     def __init__(
         self,
-        build: Callable[[Source], Compiled],
+        build: Callable[[Watched], Compiled],
         name: str,
         fix: str,
         warn_if_new: bool = False,
         attributes: Iterable[str] = (),
     ) -> None:
         self._build, self._name, self._fix, self._warn_if_new = build, name, fix, warn_if_new
-        self._programs: dict[Hashable, tuple[Source, Compiled, Any]] = {}
+        self._programs: dict[Hashable, tuple[Watched, Compiled, Any]] = {}
         self._kept: dict[Hashable, None] = {}
         self._builds: collections.Counter[Any] = collections.Counter()  # By the function's code.
         self._attributes, self._calls, self._warned = attributes, 0, False
@@ -82,8 +82,8 @@ class Programs(Generic[Compiled]):
         self._calls += 1
         changed = None
         if known := self._programs.get(key):
-            source, program, _ = known
-            changed = source.constants.changed(function) if source.constants else None
+            watched, program, _ = known
+            changed = watched.constants.changed(function) if watched.constants else None
             if changed is None:
                 return program
 
@@ -91,10 +91,10 @@ class Programs(Generic[Compiled]):
         # Inside the caller's own `jit` this runs once for each trace, which wastes nothing.
         if (changed or self._warn_if_new) and not is_traced(arguments):
             self._warn_of_waste(code, changed)
-        source = Source(
+        watched = Watched(
             function, self._name, self._fix, self._hold(key, owner, by_value), self._attributes
         )
-        self._programs[key] = source, (program := self._build(source)), code
+        self._programs[key] = watched, (program := self._build(watched)), code
         return program
 
     def _hold(self, key: Hashable, owner: Any, by_value: bool) -> Callable[[], Any]:

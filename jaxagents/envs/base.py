@@ -58,7 +58,7 @@ class CollectorState:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Empty:
+class _HiddenLeaf:
     """Stands for an array of size 0. Its `shape` leaves out the lanes, which `vmap` may change."""
 
     shape: tuple[int, ...]
@@ -66,16 +66,16 @@ class _Empty:
     has_lanes: bool = dataclasses.field(compare=False)
 
 
-serialization.register_serialization_state(_Empty, lambda _: {}, lambda empty, _: empty)
+serialization.register_serialization_state(_HiddenLeaf, lambda _: {}, lambda empty, _: empty)
 
 
 def _hide_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
     def is_empty(x: Any) -> bool:
         return hasattr(x, "dtype") and 0 in (getattr(x, "shape", None) or ())
 
-    def hide(x: Any) -> _Empty:
+    def hide(x: Any) -> _HiddenLeaf:
         has_lanes = x.shape[: len(lanes)] == lanes
-        return _Empty(x.shape[len(lanes) * has_lanes :], x.dtype, has_lanes)
+        return _HiddenLeaf(x.shape[len(lanes) * has_lanes :], x.dtype, has_lanes)
 
     leaves, structure = jax.tree.flatten(tree)
     if not any(map(is_empty, leaves)):
@@ -85,9 +85,9 @@ def _hide_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
 
 def _show_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
     def is_hidden(x: Any) -> bool:
-        return type(x) is _Empty
+        return type(x) is _HiddenLeaf
 
-    def show(x: _Empty) -> np.ndarray:
+    def show(x: _HiddenLeaf) -> np.ndarray:
         return np.zeros(lanes * x.has_lanes + x.shape, x.dtype)
 
     leaves, structure = jax.tree.flatten(tree, is_hidden)

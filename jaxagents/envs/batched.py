@@ -17,7 +17,7 @@ from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
-from jaxagents.compiling.programs import Source
+from jaxagents.compiling.programs import Watched
 from jaxagents.envs import resets
 from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.outcome import Outcome
@@ -39,7 +39,7 @@ class _Params(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchedEnv:
-    """The fields are `Collector`'s arguments, and the `source` that watches what they name."""
+    """The fields are `Collector`'s arguments. `watched` notes the values that they name."""
 
     env: Env
     num_envs: int
@@ -48,7 +48,7 @@ class BatchedEnv:
     info_fn: Callable[[Any], PyTree] | None
     resets: Resets
     env_params_axes: PyTree
-    source: Source
+    watched: Watched
     _reset_keys: list[Any] = dataclasses.field(default_factory=list, init=False)
 
     @property
@@ -65,7 +65,7 @@ class BatchedEnv:
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""
         leaves, axes, rebuild = self._split(params)
-        with self.source.tracing():
+        with self.watched.tracing():
             reset = jax.vmap(lambda key, own: self.env.reset(key, rebuild(own)), (0, axes))
             return _pair(reset(keys, leaves), "reset")
 
@@ -74,26 +74,28 @@ class BatchedEnv:
     ) -> Outcome:
         """Steps every lane, and restarts those that end. `keys` holds two for each lane."""
         own = self._split(params)
-        cut = None if self.max_episode_steps is None else elapsed + 1 >= self.max_episode_steps
+        at_limit = None if self.max_episode_steps is None else elapsed + 1 >= self.max_episode_steps
 
-        def step(keys: Any, env_state: Any, action: Any, cut: Any, leaves: Any) -> Outcome:
-            return self._step(keys, env_state, action, cut, own.rebuild(leaves))
+        def step(keys: Any, env_state: Any, action: Any, at_limit: Any, leaves: Any) -> Outcome:
+            return self._step(keys, env_state, action, at_limit, own.rebuild(leaves))
 
-        def step_all(keys: jax.Array, env_state: PyTree, cut: Any) -> Outcome:
-            return jax.vmap(step, (0, 0, 0, 0, own.axes))(keys, env_state, action, cut, own.leaves)
+        def step_all(keys: jax.Array, env_state: PyTree, at_limit: Any) -> Outcome:
+            return jax.vmap(step, (0, 0, 0, 0, own.axes))(
+                keys, env_state, action, at_limit, own.leaves
+            )
 
         def one_step() -> Any:
             leaves = [x if axis is None else x[0] for x, axis in zip(*own[:2], strict=True)]
-            return jax.make_jaxpr(step)(*_one_lane((keys, env_state, action, cut)), leaves)
+            return jax.make_jaxpr(step)(*_one_lane((keys, env_state, action, at_limit)), leaves)
 
-        with self.source.tracing():
+        with self.watched.tracing():
             if self.action_repeat == 1:
-                out = step_all(keys, env_state, cut)
+                out = step_all(keys, env_state, at_limit)
             else:
-                out = _repeated(step_all, self.action_repeat, keys, env_state, cut)
+                out = _repeated(step_all, self.action_repeat, keys, env_state, at_limit)
             restart_keys = self._restart_keys(keys, out.ended)
-            if cut is not None:
-                out = out._replace(truncated=out.truncated | cut)
+            if at_limit is not None:
+                out = out._replace(truncated=out.truncated | at_limit)
             return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
 
     @cached_property
@@ -127,7 +129,9 @@ class BatchedEnv:
         own = jax.vmap(self._reset_keys[0])(_key(keys, 0))
         return own if self.max_episode_steps is None else jnp.where(own_end, own, _key(keys, 1))
 
-    def _step(self, keys: Any, before: PyTree, action: PyTree, cut: Any, params: PyTree) -> Outcome:
+    def _step(
+        self, keys: Any, before: PyTree, action: PyTree, at_limit: Any, params: PyTree
+    ) -> Outcome:
         # A copy of the containers, which a step may edit.
         result = self._functions[0](
             _key(keys, 0), jax.tree.map(lambda x: x, before), action, params
@@ -148,11 +152,13 @@ class BatchedEnv:
         reward = spoil(not_flags(terminated, truncated), jnp.asarray(reward, float))
 
         later = env_state, observation
-        if isinstance(self.env.step, WrappedStep) and (cut is not None or self._resets_inside):
+        if isinstance(self.env.step, WrappedStep) and (at_limit is not None or self._resets_inside):
             # XLA shares the environment's work between the two calls.
-            cut = None if cut is None else cut & ~(flags[0] | flags[1])
+            at_limit = None if at_limit is None else at_limit & ~(flags[0] | flags[1])
             key, reset_key = _key(keys, 0), _key(keys, 1) if self._resets_inside else None
-            *later, _, _, _, info = self.env.step.step(key, before, action, params, cut, reset_key)
+            *later, _, _, _, info = self.env.step.step(
+                key, before, action, params, at_limit, reset_key
+            )
         info = None if self.info_fn is None else as_arrays(self.info_fn(info), "info")
         out = Outcome(later[0], later[1], env_state, observation, reward, flags[0], flags[1], info)
         return jax.tree.map(lambda x: cast_like(x, jnp.asarray(x)), out)
@@ -221,7 +227,7 @@ def _key(keys: jax.Array, which: int) -> jax.Array:
 
 
 def _repeated(
-    step: Callable[..., Outcome], times: int, keys: jax.Array, start: PyTree, cut: Any
+    step: Callable[..., Outcome], times: int, keys: jax.Array, start: PyTree, at_limit: Any
 ) -> Outcome:
     """Steps each lane `times` times, or until it ends, and sums its rewards."""
 
@@ -230,11 +236,13 @@ def _repeated(
         own_keys = jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, index)))(keys)
         # A step past the end might give a NaN, which would reach the gradient.
         env_state = _in_lanes(going, so_far.env_state, start)
-        out = step(own_keys, env_state, None if cut is None else cut & (index == times - 1))
+        out = step(
+            own_keys, env_state, None if at_limit is None else at_limit & (index == times - 1)
+        )
         out = out._replace(reward=so_far.reward + mask(going, out.reward))
         return _in_lanes(going, jax.tree.map(cast_like, out, so_far), so_far), None
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, keys, start, cut))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, keys, start, at_limit))
     check_like(*jax.tree.map(_without_dtype, (blank.env_state, "step", start, "reset")))
     start = jax.tree.map(cast_like, start, blank.env_state)
     return scan(again, blank._replace(env_state=start), jnp.arange(times))[0]

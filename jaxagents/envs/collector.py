@@ -12,7 +12,7 @@ from jaxagents._core.checks import check_shape
 from jaxagents._core.draws import as_key
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.compiling.programs import Programs, Source
+from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.batched import BatchedEnv
@@ -160,8 +160,8 @@ class Collector(BaseCollector):
         """For the environment's code as it now is, the compiled loops for each number of lanes."""
         env, options = self._env, self._options
 
-        def build(source: Source) -> Callable[[int], _Loops]:
-            return lru_cache(8)(lambda lanes: _Loops(BatchedEnv(env, lanes, *options, source)))
+        def build(watched: Watched) -> Callable[[int], _Loops]:
+            return lru_cache(8)(lambda lanes: _Loops(BatchedEnv(env, lanes, *options, watched)))
 
         functions = dict(reset=env.reset, step=env.step, restart=env.restart, info_fn=options[2])
         fix = "Keep what changes in env_params."
@@ -198,7 +198,7 @@ class _Loops:
 class _Played:
     """What is compiled for one environment and one policy."""
 
-    def __init__(self, env: BatchedEnv, policy: Source) -> None:
+    def __init__(self, env: BatchedEnv, policy: Watched) -> None:
         def compiled(loop: Callable[..., Any], *more: Any) -> Callable[..., Any]:
             return jax.jit(partial(loop, env, policy, *more), static_argnums=2)
 

@@ -11,7 +11,7 @@ from jaxagents._core.devices import scan
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import vary_alike
-from jaxagents.compiling.programs import Source
+from jaxagents.compiling.programs import Watched
 from jaxagents.envs import evaluation
 from jaxagents.envs.base import CollectorState
 from jaxagents.envs.batched import BatchedEnv, cast_like
@@ -60,7 +60,7 @@ def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
 
 def collect(
     env: LoopEnv,
-    policy: Source,
+    policy: Watched,
     state: CollectorState,
     policy_state: PyTree,
     num_steps: int,
@@ -90,7 +90,7 @@ def collect(
 
 def evaluate(
     env: BatchedEnv,
-    policy: Source,
+    policy: Watched,
     state: CollectorState,
     policy_state: PyTree,
     episodes_per_lane: int,
@@ -114,8 +114,8 @@ def evaluate(
 
 def record(
     env: BatchedEnv,
-    policy: Source,
-    view: Source,
+    policy: Watched,
+    view: Watched,
     state: CollectorState,
     policy_state: PyTree,
     max_steps: int,
@@ -154,7 +154,7 @@ def record(
 
 
 def _step(
-    env: LoopEnv, params: PyTree, policy: Source, carry: Any, keys: Any
+    env: LoopEnv, params: PyTree, policy: Watched, carry: Any, keys: Any
 ) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
     seen = with_env_state(timestep, env.shown(env_state))

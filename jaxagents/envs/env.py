@@ -105,9 +105,9 @@ class Restart:
 class WrappedStep:
     """The `step` of an environment that is inside its suite's own kind of wrappers.
 
-    They expect to be told of every end, so `self.step` takes two more arguments. `cut` makes the
-    environment inside them report an end. Given a `reset_key`, it also resets at any end, in the
-    same step, as some wrappers expect.
+    They expect to be told of every end, so `self.step` takes two more arguments. `at_limit` makes
+    the environment inside them report an end. Given a `reset_key`, it also resets at any end, in
+    the same step, as some wrappers expect.
 
     Attributes:
         resets_inside: The `Env`'s `reset`, if its wrappers expect that.

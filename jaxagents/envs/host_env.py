@@ -107,9 +107,9 @@ def snapshot(value: Any) -> Any:
 def end_flags(terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, ...]:
     """Both flags of `count` lanes, as booleans."""
     try:
-        died, cut = np.asarray(terminated), np.asarray(truncated)
-        if died.dtype is cut.dtype is _BOOL and died.shape == cut.shape == (count,):
-            return died, cut
+        died, stopped = np.asarray(terminated), np.asarray(truncated)
+        if died.dtype is stopped.dtype is _BOOL and died.shape == stopped.shape == (count,):
+            return died, stopped
     except ValueError:
         pass
     rows = []
@@ -169,20 +169,20 @@ def refuse_drawing(env: "HostEnv") -> None:
     """On another thread, a window may crash the process, and MuJoCo draws blank pictures."""
     for each in env.given:
         mode = getattr(each, "render_mode", None)
-        if mode == "human" or (mode and hasattr(layers_of(each)[-1], "mujoco_renderer")):
+        if mode == "human" or (mode and hasattr(all_layers(each)[-1], "mujoco_renderer")):
             due, found = "an environment that XLA's threads can step", f"render_mode={mode!r}"
             fix = "It draws only on its own thread. Leave that out, or call collect outside jit."
             raise ValueError(mistake("collect", due, found, fix))
 
 
-def layers_of(env: Any) -> list[Any]:
-    """A wrapped environment, from the outside in."""
+def all_layers(env: Any) -> list[Any]:
+    """An environment's wrappers of any suite, from the outside in, and then the environment."""
     for name in ("env", "_env", "_environment", "aec_env"):
         # Not `getattr`, which a wrapper may forward; nor `vars`, which slows its every step.
         with contextlib.suppress(AttributeError):
             inner = object.__getattribute__(env, name)
             if hasattr(inner, "step") and inner is not env:
-                return [env, *layers_of(inner)]
+                return [env, *all_layers(inner)]
     return [env]
 
 
@@ -299,11 +299,11 @@ class EnvList:
         own = map(self.actions.nest, zip(*jax.tree.leaves(action), strict=True))
         results = [env.step(action) for env, action in zip(self._envs, own, strict=True)]
         seen, reward, terminated, truncated, infos = map(list, zip(*results, strict=True))
-        died, cut = end_flags(terminated, truncated, self.num_envs)
+        died, stopped = end_flags(terminated, truncated, self.num_envs)
         if self._limit < np.inf:
             self._elapsed += 1
-            cut = cut | (self._elapsed >= self._limit)
-        ended = (died | cut).nonzero()[0].tolist()
+            stopped = stopped | (self._elapsed >= self._limit)
+        ended = (died | stopped).nonzero()[0].tolist()
         for lane in ended:
             if (final := self._envs[lane].final_observation(infos[lane])) is not None:
                 if self.watch:
@@ -319,4 +319,4 @@ class EnvList:
             seen[lane], self._elapsed[lane] = self._envs[lane].reset(None)[0], 0
         if ended:
             observation = self.observations.stacked(seen)
-        return observation, successor, reward, died, cut, infos.__getitem__
+        return observation, successor, reward, died, stopped, infos.__getitem__

@@ -21,7 +21,13 @@ from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.types import PyTree
-from jaxagents._core.unstable import call_host, mapped_in_turn, refuse_vmap, wait_for_programs
+from jaxagents._core.unstable import (
+    call_host,
+    mapped_in_turn,
+    refuse_vmap,
+    refusing_jax,
+    wait_for_programs,
+)
 from jaxagents.envs.host_env import HostEnv, as_rewards, keep_info, kept_of, snapshot
 from jaxagents.envs.interrupts import CTRL_C
 from jaxagents.envs.outcome import Outcome
@@ -230,8 +236,7 @@ class TracedLanes:
 
         def answer(request: bytes) -> bytes:
             CTRL_C.check()
-            # A call to JAX might wait for the very program that waits for it.
-            with lanes.lock, jax.no_execution(True):
+            with lanes.lock, refusing_jax():
                 stamp = lanes.stamp
                 try:
                     return act(request)

@@ -17,7 +17,7 @@ from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree, Tree
 from jaxagents._core.unstable import is_tracing, wait_for_programs
-from jaxagents.compiling.programs import Programs, Source
+from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.evaluation import Evaluation
@@ -199,7 +199,7 @@ class _HostLoops:
     `previous_action`. Its `format` is that of the two together.
     """
 
-    def __init__(self, lanes: HostLanes, policy: Source) -> None:
+    def __init__(self, lanes: HostLanes, policy: Watched) -> None:
         self._lanes = lanes
         self.compiled = jax.jit(partial(_compiled, lanes, policy), static_argnums=2)
         one_act = partial(_act, policy, lanes.env.action_spec)
@@ -264,7 +264,7 @@ def _stacked(*rows: jax.Array) -> Any:
 
 
 def _compiled(
-    lanes: HostLanes, policy: Source, state: HostState, policy_state: PyTree, num_steps: int
+    lanes: HostLanes, policy: Watched, state: HostState, policy_state: PyTree, num_steps: int
 ) -> tuple[HostState, dict[int, jax.Array], Steps]:
     outcome = outcome_before(state.timestep, state._stamp, lanes.env.has_filler)
     env, timestep = TracedLanes(lanes, outcome), outcome.timestep(state.timestep.previous_action)
@@ -275,7 +275,7 @@ def _compiled(
 
 
 def _act(
-    policy: Source,
+    policy: Watched,
     action_spec: PyTree,
     format: ByteFormat,
     kind: Any,

@@ -13,7 +13,7 @@ from jaxagents._core.checks import check_leading
 from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.compiling.programs import Compiled, Programs, Source
+from jaxagents.compiling.programs import Compiled, Programs, Watched
 from jaxagents.envs.policy_state import merge, split
 from jaxagents.specs.nests import beside
 
@@ -80,18 +80,18 @@ def first_timestep(observation: PyTree, action: PyTree, reward: Any, info: PyTre
     return TimeStep(observation, jnp.ones(len(reward), bool), jnp.ones(len(reward), bool), *before)
 
 
-def policy_programs(build: Callable[[Source], Compiled]) -> Programs[Compiled]:
+def policy_programs(build: Callable[[Watched], Compiled]) -> Programs[Compiled]:
     """A collector's cache of compiled policies."""
     return Programs(build, "policy", "Keep what changes in policy_state.", warn_if_new=True)
 
 
 def act(
-    source: Source, policy_state: PyTree, timestep: TimeStep, key: jax.Array, action_spec: PyTree
+    watched: Watched, policy_state: PyTree, timestep: TimeStep, key: jax.Array, action_spec: PyTree
 ) -> tuple[PyTree, PyTree, PyTree]:
     """Calls the policy on a state that was `split`, and checks what it gives."""
     policy_state, given = merge(policy_state)
-    with source.tracing() as policy:
-        _check_policy(policy, source)
+    with watched.tracing() as policy:
+        _check_policy(policy, watched)
         result = policy(policy_state, timestep, key)
     if not isinstance(result, tuple) or len(result) != 3:
         found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
@@ -111,10 +111,10 @@ def act(
     )
 
 
-def _check_policy(policy: Any, source: Source) -> None:
+def _check_policy(policy: Any, watched: Watched) -> None:
     if not callable(policy):
         raise TypeError(mistake("policy", "a function", type(policy).__name__))
-    if source.constants and (paths := source.constants.held_variables):
+    if watched.constants and (paths := watched.constants.held_variables):
         fix = "Pass the module as policy_state, to a function or a static method."
         found = f"one that is bound to {paths[0]}"
         raise TypeError(mistake("policy", "NNX objects to be passed in", found, fix))

@@ -93,8 +93,12 @@ def to_lanes(
     >>> to_lanes(steps, length=3).reward.T.tolist()
     [[2, 3, 4], [5, 6, 1]]
     """
-    steps, length = checked_steps(steps), static_int(length, "length", 1)
-    order = _order(flags_of(steps))
+    return fit_into_lanes(checked_steps(steps), length, num_lanes, check)
+
+
+def fit_into_lanes(steps: Steps, length: int, num_lanes: int | None, check: bool) -> Lanes:
+    """`to_lanes`, for steps that need no checking."""
+    length, order = static_int(length, "length", 1), _order(flags_of(steps))
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
         # First fit leaves at most one lane half empty.

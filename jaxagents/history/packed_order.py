@@ -52,8 +52,8 @@ def _by_sorting(valid: jax.Array, goes_on: jax.Array) -> tuple[jax.Array, ...]:
         jnp.zeros(length, jnp.int32).at[bins].add(1, mode="drop"), reverse=True
     )
     ends = lax.cumsum(batch_sizes)
-    marks = jnp.zeros_like(rows).at[jnp.where(batch_sizes > 0, ends, size)].set(1, mode="drop")
-    step = lax.cumsum(marks)
+    opens = jnp.zeros_like(rows).at[jnp.where(batch_sizes > 0, ends, size)].set(1, mode="drop")
+    step = lax.cumsum(opens)
     rank = rows - (ends - batch_sizes).at[step].get(mode="clip")
     return starts.at[rank].get(mode="clip") + step * lanes, batch_sizes, ends[-1]
 

@@ -178,9 +178,11 @@ class Steps:
         columns = {"observation": observation, "action": action, "reward": reward}
         columns |= {"terminated": terminated, "truncated": truncated}
         columns |= {"next_observation": next_observation, "extras": extras, "info": info}
-        marks = {"lengths": lengths, "episode_starts": episode_starts, "episode_ids": episode_ids}
+        dividers = dict(lengths=lengths, episode_starts=episode_starts, episode_ids=episode_ids)
         axes = static_int(reward_axes, "reward_axes")
-        fields = from_columns(columns, marks, episode_terminated, includes_final_observation, axes)
+        fields = from_columns(
+            columns, dividers, episode_terminated, includes_final_observation, axes
+        )
         fields = checked(fields | {"valid": None}, FIELDS, axes, host)
         warn_of_lists(fields, fields["terminated"].shape)
         return from_fields(fields)
@@ -340,9 +342,7 @@ def store_is_first(tree: PyTree) -> PyTree:
 
     def stored(node: Any) -> Any:
         is_over_time = isinstance(node, Steps) and len(node.shape) in (1, 2)
-        if not is_over_time or flags_of(node).is_first is not None:
-            return node
-        return node.replace(is_first=node.is_first)
+        return with_flags(node, flags_of(node).with_is_first()) if is_over_time else node
 
     return jax.tree.map(stored, tree, is_leaf=lambda node: isinstance(node, Steps))
 

@@ -14,7 +14,7 @@ from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.flags import as_flags, refuse_not_flags
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
-from jaxagents.history.steps import Steps, checked_steps
+from jaxagents.history.steps import Steps, checked_steps, fields_of, from_fields
 from jaxagents.history.windows import Pad, check_pad
 
 
@@ -88,7 +88,8 @@ class FrameStack:
         if successor is not None:
             check_like(successor, "next_observation", steps.observation, "observation")
         stacks, next_stacks = _stacks(self, frames, steps)
-        return steps.replace(observation=stacks, next_observation=next_stacks)
+        stacked = {"observation": stacks, "next_observation": next_stacks}
+        return from_fields(fields_of(steps) | stacked)
 
     def _padding(self, observation: PyTree, valid: jax.Array) -> PyTree:
         def repeated(x: Any) -> jax.Array:

@@ -16,8 +16,9 @@ from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, holds_nan, not_flags, refuse_not_flags, spoil
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history import PackedHistoryFeatures, to_lanes
+from jaxagents.history import PackedHistoryFeatures
 from jaxagents.history.fields import as_columns
+from jaxagents.history.lanes import fit_into_lanes
 from jaxagents.history.steps import from_fields, with_lane_axis
 
 Carry = TypeVar("Carry")
@@ -105,9 +106,7 @@ def unroll_packed(
     steps = from_fields(flags | {"observation": inputs, "reward": valid})
     if length is None and num_lanes is not None:
         raise ValueError(mistake("length", "a lane's length, to go with num_lanes", None))
-    lanes = None
-    if length is not None:
-        lanes = to_lanes(steps, length=length, num_lanes=num_lanes, check=check)
+    lanes = None if length is None else fit_into_lanes(steps, length, num_lanes, check)
     rows = with_lane_axis(steps) if lanes is None else lanes
     carry = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (rows.valid.shape[1], *x.shape)),

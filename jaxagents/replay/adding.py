@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,82 +100,116 @@ def append(
         return state
     heads = state.heads if lanes is None else jax.tree.map(lambda x: x[lanes], state.heads)
     lane = xp.arange(len(state.marks), dtype=np.int32) if lanes is None else lanes
-
-    def slots_at(row: Any, wanted: Any) -> Any:
-        return xp.where(wanted, lane[None] * (rows + 1) + row % rows, state.marks.size)
+    rings = _Rings(lane, heads, rows, skipped=state.marks.size)
 
     same, starts_there, successor = _compared(data, heads.successor, valid)
     if apart is None:
         apart = xp.concatenate([~starts_there, xp.zeros_like(valid[1:])])
     marks, joined = marked(heads.mark, flags, same, apart)
 
-    # Of an add that is longer than the ring, only the newest steps are kept.
-    counts, stored, places = xp.cumsum(valid, 0, np.int32), dict(state.data), state.places
-    added, slot_rows = counts[-1], heads.row[None] + counts - 1
+    counts, stored = xp.cumsum(valid, 0, np.int32), dict(state.data)
+    added = counts[-1]
     if state.is_shared:
-        # A step takes a place for its successor, and another unless it `reuses` the last one.
-        reuses = joined & same
-        ends = xp.cumsum(xp.where(valid, 2 - reuses.astype(np.int32), 0), 0, np.int32)
-        at, room = heads.place[None] + ends - 2, ends + rows - ends[-1:]
-        kept = valid & (room >= 2)
-        slots, place = slots_at(slot_rows, kept), (heads.place + ends[-1]) % rows
-        if "observation" in stored:
-            ring = put(stored["observation"], slots_at(at, kept & ~reuses), data["observation"])
-            later = slots_at(at + 1, valid & (room >= 1))
-            stored["observation"] = put(ring, later, data["next_observation"])
-        places = put(places, slots, at % rows)
-        evicted = _evicted(places, heads, added, ends, slots_at)
-        held = heads.held + kept.sum(0, np.int32) - (evicted < places.size).sum(0, np.int32)
+        room = _shared_room(state, rings, data, valid, counts, reuses=joined & same)
     else:
-        slots, place = slots_at(slot_rows, valid & (counts > added[None] - rows)), None
-        evicted, held = slots[:0], xp.minimum(heads.held + added, rows)
+        room = _plain_room(rings, valid, counts)
     for name in stored:
-        if not (state.is_shared and name == "observation"):
-            stored[name] = put(stored[name], slots, data[name])
+        is_shared = state.is_shared and name == "observation"
+        stored[name] = room.observations if is_shared else put(stored[name], room.slots, data[name])
 
     tree = state.priorities
     if tree is not None and exponent is not None:
         new = tree.for_new_rows(priorities, valid.shape)
         # A slot that is both evicted and written gets the larger priority, which is the new one.
-        changed = xp.concatenate([evicted, slots]).ravel()
-        new = xp.concatenate([xp.zeros(evicted.shape, np.float32), new]).ravel()
-        tree = tree.set(changed, new, changed < state.marks.size, exponent)
+        changed = xp.concatenate([room.evicted, room.slots]).ravel()
+        new = xp.concatenate([xp.zeros(room.evicted.shape, np.float32), new]).ravel()
+        tree = tree.set(changed, new, changed < rings.skipped, exponent)
 
     # The step before this add is marked again, since it may now be cut.
-    previous = slots_at(heads.row[None] - 1, added[None] < rows)
+    previous = rings.slots(heads.row[None] - 1, added[None] < rows)
     newest = xp.where(valid, xp.arange(1, len(marks), dtype=np.int32)[:, None], 0).max(0)
     heads = Heads(
         row=(heads.row + added) % rows,
-        held=held,
+        held=room.held,
         written=heads.written + added.astype(np.uint32),
         mark=xp.take_along_axis(marks, newest[None], 0)[0],
         successor=successor,
-        place=place,
+        place=room.next_place,
     )
     if lanes is not None:
         heads = jax.tree.map(lambda x, new: assign(x, lanes, new), state.heads, heads)
-    marks = put(state.marks, xp.concatenate([previous, slots]), marks)
+    marks = put(state.marks, xp.concatenate([previous, room.slots]), marks)
     return dataclasses.replace(
-        state, data=stored, marks=marks, places=places, heads=heads, priorities=tree
+        state, data=stored, marks=marks, places=room.places, heads=heads, priorities=tree
     )
 
 
-def _evicted(places: Any, heads: Heads, added: Any, ends: Any, slots_at: Any) -> Any:
-    """The slots of the oldest steps, where an add took their slot or their observation's place.
+class _Rings(NamedTuple):
+    """The `[B]` lanes that an add goes to, as they stand before it."""
 
-    It reads `places` as they are after the add, since XLA would copy the old array to read that.
-    """
-    xp, rows = namespace(places), places.shape[1] - 1
-    order = xp.arange(min(2 * len(ends), rows), dtype=np.int32)[:, None]
-    oldest = slots_at((heads.row - heads.held)[None] + order, order < heads.held[None])
-    ahead = (take(places, xp.minimum(oldest, places.size - 1)) - heads.place[None]) % rows
-    lost = (order < (heads.held + added - rows)[None]) | (ahead < ends[-1:])
-    return xp.where(lost, oldest, places.size)
+    lane: Any
+    heads: Heads
+    rows: int
+    skipped: int  # A slot past the end, which `put` skips.
+
+    def slots(self, row: Any, wanted: Any) -> Any:
+        """The slots of `[T, B]` rows, which wrap around."""
+        slots = self.lane[None] * (self.rows + 1) + row % self.rows
+        return namespace(self.lane, row, wanted).where(wanted, slots, self.skipped)
+
+
+class _Room(NamedTuple):
+    """Where an add's steps go. Of an add that is longer than the ring, only the newest are kept."""
+
+    slots: Any  # [T, B]
+    evicted: Any  # The slots of old steps that are lost, whether or not a new one lands there.
+    held: Any  # How many steps each lane then holds.
+    # With shared observations: their ring and `places` after the add, and each lane's next place.
+    observations: PyTree = None
+    places: Any = None
+    next_place: Any = None
+
+
+def _plain_room(rings: _Rings, valid: Any, counts: Any) -> _Room:
+    """`counts` is the running count of the valid rows."""
+    heads, added = rings.heads, counts[-1]
+    slots = rings.slots(heads.row[None] + counts - 1, valid & (counts > added[None] - rings.rows))
+    return _Room(slots, slots[:0], namespace(counts).minimum(heads.held + added, rings.rows))
+
+
+def _shared_room(
+    state: ReplayState, rings: _Rings, data: Fields, valid: Any, counts: Any, reuses: Any
+) -> _Room:
+    """Each step takes a place for its successor, and one more unless it `reuses` the last one."""
+    xp, heads, rows = namespace(state.marks), rings.heads, rings.rows
+    taken = xp.cumsum(xp.where(valid, 2 - reuses.astype(np.int32), 0), 0, np.int32)
+    place = heads.place[None] + taken - 2
+    # Later steps of this add may come round the ring, and leave fewer than two places to a step.
+    left = rows - (taken[-1:] - taken)
+    kept = valid & (left >= 2)
+    slots = rings.slots(heads.row[None] + counts - 1, kept)
+
+    ring = state.data.get("observation")  # A `HostReplay` tries a load without the data first.
+    if ring is not None:
+        ring = put(ring, rings.slots(place, kept & ~reuses), data["observation"])
+        ring = put(ring, rings.slots(place + 1, valid & (left >= 1)), data["next_observation"])
+    places = put(state.places, slots, place % rows)
+
+    # An old step is lost if this add took its row, or its observation's place. These are read from
+    # the new `places`, since XLA would copy the old array to keep it readable.
+    rank = xp.arange(min(2 * len(valid), rows), dtype=np.int32)[:, None]
+    oldest = rings.slots((heads.row - heads.held)[None] + rank, rank < heads.held[None])
+    ahead = (take(places, xp.minimum(oldest, rings.skipped - 1)) - heads.place[None]) % rows
+    lost = (rank < (heads.held + counts[-1] - rows)[None]) | (ahead < taken[-1:])
+    evicted = xp.where(lost, oldest, rings.skipped)
+    held = heads.held + kept.sum(0, np.int32) - (evicted < rings.skipped).sum(0, np.int32)
+    return _Room(slots, evicted, held, ring, places, (heads.place + taken[-1]) % rows)
 
 
 def marked(last: Any, flags: Flags, same: Any, apart: Any) -> tuple[Any, Any]:
-    """The `[1 + T, B]` marks of each lane's `last` step and of new rows; and which join its run.
+    """The marks of new rows, and which of those rows join the run of the row before.
 
+    The marks are `[1 + T, B]`. Row 0 is each lane's `last` mark again, which may now be cut.
     `same` says which rows start from the very successor of the row before.
     """
     xp, valid, terminated = namespace(last), flags.valid, flags.terminated
@@ -184,6 +218,7 @@ def marked(last: Any, flags: Flags, same: Any, apart: Any) -> tuple[Any, Any]:
         flags = flags.with_is_first(idle=(was_done | ~flag(last, "valid"))[None])
     is_first = flags.is_first
     is_open = flag(last, "valid") & ~flag(last, "cut")
+    # Two valid rows with nothing missing between them, though an episode may end there.
     adjacent = valid & _after(is_open, valid) & (is_first | ~apart)
     joined = adjacent & ~is_first & ~_after(was_done, done)
     # An actor's frames go on over a lost life, though the run ends there.
@@ -264,7 +299,7 @@ def _after(first: Any, x: Any) -> Any:
 
 
 def lay_out(flags: Flags, lanes: int) -> tuple[tuple[Any, Any], Flags, Any]:
-    """For `load`: cuts the valid rows, lane after lane, into `lanes` equal ones, padded in front.
+    """For `load`: deals the valid rows, in order, into `lanes` equal lanes, padded in front.
 
     Gives the `(time, lane)` that each row comes from, the flags, and which rows are `apart`.
     """
@@ -279,8 +314,8 @@ def lay_out(flags: Flags, lanes: int) -> tuple[tuple[Any, Any], Flags, Any]:
     lane, time = xp.divmod(row_of_rank[rank], max(len(valid), 1))
 
     flags = jax.tree.map(lambda x: x[time, lane] & (back <= counts[None]), flags.with_ends_marked())
-    is_cut = (back == 1) & flags.valid & ~flags.terminated
-    flags = flags._replace(truncated=flags.truncated | is_cut)
+    is_divided = (back == 1) & flags.valid & ~flags.terminated
+    flags = flags._replace(truncated=flags.truncated | is_divided)
     return (time, lane), flags, ~runs.preceding(valid, False)[time, lane]
 
 

@@ -76,7 +76,9 @@ class ReplayBuffer:
 
     def init(self, steps: Steps) -> ReplayState:
         """An empty buffer for steps like these `[T, B]` arrays or `ShapeDtypeStruct`s."""
-        data, _ = jax.eval_shape(_split, steps)
+        return self._empty(jax.eval_shape(_split, steps)[0])
+
+    def _empty(self, data: Fields) -> ReplayState:
         lanes, shared, exponent = self.num_lanes, self.share_observations, self.priority_exponent
         ring = lanes, self._rows + 1
 
@@ -376,7 +378,7 @@ def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
     if flags.valid.shape[1] != buffer.num_lanes:
         source, flags, apart = adding.lay_out(flags, buffer.num_lanes)
         data = jax.tree.map(lambda x: x[source], data)
-    return adding.append(buffer.init(steps), data, flags, buffer.priority_exponent, apart=apart)
+    return adding.append(buffer._empty(data), data, flags, buffer.priority_exponent, apart=apart)
 
 
 # These two return only what changes, since an eager call copies whatever it returns.

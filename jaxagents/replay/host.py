@@ -205,7 +205,7 @@ class HostReplay:
 
         Other threads go on sampling. Their writes wait until the rows have been copied.
         """
-        with snapshots.replacing(path) as file, self._saving:
+        with snapshots.created(path) as file, self._saving:
             snapshots.write(file, self._buffer, self._whole())
 
     def restore(self, path: str | os.PathLike[str]) -> None:

@@ -113,7 +113,7 @@ def handles_of(
 
 
 def drawn_rows(state: ReplayState, handles: Handles) -> Rows:
-    """Today's names of the steps that were drawn, as a vector."""
+    """The lane and present age of each step that was drawn, as vectors."""
     xp, lane = namespace(state.marks), handles.lane.ravel()
     exists = (lane >= 0) & (lane < len(state.marks))
     lane = xp.where(exists, lane, 0).astype(np.uint32)
@@ -122,7 +122,7 @@ def drawn_rows(state: ReplayState, handles: Handles) -> Rows:
 
 
 def start_rows(state: ReplayState, handles: Handles) -> Rows:
-    """Today's names of the windows' starts, where the windows could be used."""
+    """The same for the windows' starts. A window that could not be used is `GONE`."""
     lane, age = drawn_rows(state, handles)
     if handles.shift is not None:
         age = age + handles.shift.ravel().astype(np.uint32)
@@ -134,9 +134,8 @@ def slots_of(state: ReplayState, rows: Rows) -> Any:
     xp = namespace(state.marks)
     head, held = (get(x, rows.lane).astype(np.uint32) for x in (state.heads.row, state.heads.held))
     row = head - 1 - rows.age
-    row = xp.minimum(
-        row, row + state.rows
-    )  # Around the ring: below zero, it wrapped to near 2**32.
+    # A row below zero has wrapped to near 2**32, and adding `rows` takes it around the ring.
+    row = xp.minimum(row, row + state.rows)
     return xp.where(rows.age < held, rows.lane * (state.rows + 1) + row, state.rows)
 
 

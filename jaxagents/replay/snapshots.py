@@ -19,6 +19,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxagents._core.errors import mistake, named_leaves
+from jaxagents._core.files import replacing
 from jaxagents.replay.buffer import ReplayBuffer
 from jaxagents.replay.host_memory import PIECE, pieces
 from jaxagents.replay.index import ReplayState
@@ -29,26 +30,18 @@ _PROCESS = uuid.uuid4().hex[:8]  # Not the process's id, which a container gives
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A new file, which takes the place of `path` once all of it is on the disk."""
+def created(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """The file to write a snapshot to. It takes the place of `path` only if all goes well."""
     path = Path(path).resolve()
     if path.is_dir():
         fix = "A snapshot is one file, so name one in that folder."
         raise IsADirectoryError(mistake("path", "a file's", f"the folder {path}", fix))
-    draft = path.with_name(f".{path.name}.{_PROCESS}{uuid.uuid4().hex[:8]}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         for other in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 16}.partial"):
             if _PROCESS not in other.name:  # A process that was killed left it.
                 other.unlink(missing_ok=True)
-        try:
-            with open(draft, "xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path, f".{path.name}.{_PROCESS}{uuid.uuid4().hex[:8]}.partial") as file:
+            yield file
     except OSError as error:
         message = f"HostReplay could not save to {path}: {error.strerror}. "
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

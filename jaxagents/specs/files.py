@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import re
-import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake
+from jaxagents._core.files import replacing
 from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
@@ -58,19 +58,8 @@ def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
     """Writes a nest of specs, making missing directories. A failure leaves an old file whole."""
     content = protobuf("text_format").MessageToString(to_proto(spec)).encode()
     _check_size(len(content))
-    path = Path(output_path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(Path(output_path).resolve(), f".{uuid.uuid4().hex}.tmp") as file:
+        file.write(content)
 
 
 def to_proto(spec: PyTree) -> Any:

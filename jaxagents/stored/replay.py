@@ -89,35 +89,21 @@ def _is_on_device(fields: Stored) -> bool:
 
 
 def _upgraded(fields: Stored) -> Stored:
-    bits, data, shared = (
-        np.asarray(fields["flags"]),
-        fields["data"],
-        fields.get("place") is not None,
-    )
-    lanes, rows = len(bits), bits.shape[1] - 1
+    """One buffer's state. Arrays that are `[rows, lanes]` here run from the oldest row on."""
+    shape, data, tree = fields["flags"].shape, fields["data"], fields.get("priorities")
+    lanes, rows = shape[0], shape[1] - 1
     head, written = (np.broadcast_to(fields[name], lanes).copy() for name in ("head", "written"))
-    # These index the rings as [rows, lanes], oldest first.
     time, lane = np.indices((rows, lanes))
     row = (head + time) % rows
-    flags = {name: bits[lane, row] >> i & 1 > 0 for i, name in enumerate(_BITS)}
-    cut, same = flags.pop("cut"), flags.pop("resumes")
-    if shared:
-        flags["valid"] &= time >= rows - np.asarray(fields["held"])
-    elif "next_observation" in data:
-        same = _starts_from_successor(data, flags, lane, row)
-    valid = flags["valid"]
-    marks, _ = adding.marked(
-        np.zeros(lanes, np.uint32), runs.Flags(**flags), same, runs.preceding(cut, False)
-    )
-    marks = marks[1:] | packed({"cut": cut})
+    marks, valid = _marks(fields, time, lane, row)
 
     # Valid rows move up to the head, over the invalid ones. `source` is where each comes from.
     order, held = np.argsort(valid, 0, stable=True), valid.sum(0, np.int32)
-    source, kept = np.full(bits.shape, rows), time >= rows - held
+    source, kept = np.full(shape, rows), time >= rows - held
     source[lane, row] = np.where(kept, row[order, lane], rows)
-    new_marks = np.zeros(bits.shape, np.uint32)
+    new_marks = np.zeros(shape, np.uint32)
     new_marks[lane, row] = np.where(kept, marks[order, lane], 0)
-    tree, every = fields.get("priorities"), np.arange(lanes)
+    every = np.arange(lanes)
     if (kept != valid).any():
         data = _select(data, (every[:, None], source))
         tree = tree and _moved(tree, (every[:, None] * (rows + 1) + source).ravel())
@@ -125,14 +111,28 @@ def _upgraded(fields: Stored) -> Stored:
     # A lane without steps may still be in mid-episode.
     under_way = packed(dict.fromkeys(("valid", "cut"), ~np.asarray(fields["fresh"])))
     mark = np.where(held > 0, new_marks[every, row[-1]], under_way)
-    place = np.asarray(fields["place_head"]) if shared else None
-    if place is not None:
-        successor = _select(data["observation"], (every, (place - 1) % rows))
+    if fields.get("place") is None:
+        place, successor = None, _select(data.get("next_observation"), (every, row[-1]))
     else:
-        successor = _select(data.get("next_observation"), (every, row[-1]))
+        place = np.asarray(fields["place_head"])
+        successor = _select(data["observation"], (every, (place - 1) % rows))
     heads = Heads(head, held, written, mark, mask(held > 0, successor), place)
     arrays = {"data": data, "marks": new_marks, "places": fields.get("place")}
     return arrays | {"heads": heads, "priorities": tree}
+
+
+def _marks(fields: Stored, time: Any, lane: Any, row: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Today's marks for the old bytes of flags, and which rows hold a valid step."""
+    bits = np.asarray(fields["flags"])[lane, row]
+    flags = {name: bits >> i & 1 > 0 for i, name in enumerate(_BITS)}
+    cut, same = flags.pop("cut"), flags.pop("resumes")
+    if fields.get("place") is not None:
+        flags["valid"] &= time >= len(time) - np.asarray(fields["held"])
+    elif "next_observation" in fields["data"]:
+        same = _starts_from_successor(fields["data"], flags, lane, row)
+    no_step = np.zeros(bits.shape[1], np.uint32)
+    marks, _ = adding.marked(no_step, runs.Flags(**flags), same, runs.preceding(cut, False))
+    return marks[1:] | packed({"cut": cut}), flags["valid"]
 
 
 def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> np.ndarray:

@@ -115,11 +115,11 @@ def _in_parts(link: Link) -> jax.Array:
             future *= link.row(t).decay
             return write_row(x, t, read_row(x, t) + future), future, t - 1
 
-        def same_run(carry: Any) -> jax.Array:
+        def needs_mending(carry: Any) -> jax.Array:
             _, future, t = carry
             return (joint - t <= size) & link.row(t).goes_on & (future != 0)
 
-        return lax.while_loop(same_run, add, (x, read_row(x, joint), joint - 1))[0]
+        return lax.while_loop(needs_mending, add, (x, read_row(x, joint), joint - 1))[0]
 
     return lax.fori_loop(jnp.uint32(0), jnp.uint32(_PARTS - 1), mend, x)[:length]
 

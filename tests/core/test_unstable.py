@@ -120,6 +120,13 @@ def test_work_counts_each_pass_of_a_loop_and_weighs_random_numbers():
     assert work(lambda key: jax.random.bits(key, (5,)), jax.random.key(0)) == 100
 
 
+def test_jax_can_be_kept_from_running():
+    negate = jax.jit(lambda x: -x)
+    assert negate(1) == -1
+    with unstable.refusing_jax(), pytest.raises(RuntimeError, match="no_execution"):
+        negate(1)
+
+
 @pytest.mark.parametrize("devices", [1, 2], ids=["in place", "by copy"])
 def test_the_host_answers_compiled_code(devices, monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)

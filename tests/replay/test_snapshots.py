@@ -31,6 +31,13 @@ def make(count=0, width=4, directory=None, **changes):
     return replay
 
 
+def test_a_private_snapshot_stays_private(tmp_path):
+    path = tmp_path / "replay"
+    path.touch(mode=0o600)
+    make(3).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600 and path.stat().st_size
+
+
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_restored_replay_goes_on_as_the_saved_one(shared, tmp_path, monkeypatch):
     def steps(start, count):

@@ -179,7 +179,7 @@ def _cuts(column: Fields) -> list[np.ndarray]:
     opens = preceding(column["terminated"] | column["truncated"] | ~column["valid"], False)[rows]
     if column["is_first"] is not None:
         opens |= column["is_first"][rows]
-    return [cut for cut in np.split(rows, np.flatnonzero(opens)) if len(cut)]
+    return [part for part in np.split(rows, np.flatnonzero(opens)) if len(part)]
 
 
 def _goes_on(pieces: list[Fields], later: Fields) -> bool:

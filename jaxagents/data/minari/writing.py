@@ -89,8 +89,7 @@ class MinariWriter:
         if self._is_closed:
             fix = "Open another with append=True."
             raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
-        fields = fields_of(storable(steps, "MinariWriter.add"))
-        self._write(self._joiner.episodes(fields, self.num_episodes))
+        self._add(storable(steps, "MinariWriter.add"))
 
     def flush(self) -> None:
         """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
@@ -136,6 +135,9 @@ class MinariWriter:
             self._discard()  # Half a recording must not replace a whole one.
             self._joiner.drop_held()
         self._close()
+
+    def _add(self, steps: Steps) -> None:
+        self._write(self._joiner.episodes(fields_of(steps), self.num_episodes))
 
     def _write(self, episodes: Iterator[Fields]) -> None:
         if self._draft is None:
@@ -212,7 +214,7 @@ def to_minari(
     if not flags.valid.any():
         raise ValueError(mistake("steps", "at least one valid row", "none"))
     try:
-        writer.add(with_flags(steps, flags.with_ends_marked()._replace(is_first=flags.starts)))
+        writer._add(with_flags(steps, flags.with_ends_marked()._replace(is_first=flags.starts)))
         writer.flush()
     finally:
         writer._discard()  # The caller still has the steps.

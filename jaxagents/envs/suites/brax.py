@@ -150,7 +150,7 @@ def _step(
     state: Any,
     action: jax.Array,
     model: Any,
-    cut: Any = None,
+    at_limit: Any = None,
     _: None = None,
 ) -> Any:
     # An end from outside joins just above the suite's own time limit, if there is one.
@@ -158,19 +158,19 @@ def _step(
     seam, core = next(timed, len(wrappers)), _with_model(core, attribute, model)
     outer, inner = partial(_stack, wrappers[:seam]), partial(_stack, wrappers[seam:])
 
-    def step(cut: Any, *args: Any) -> Any:
+    def step(at_limit: Any, *args: Any) -> Any:
         state = common.step_through(inner, core, lambda _, *x: core.step(*x), None, *args)
-        if cut is None:
+        if at_limit is None:
             return state
         flags = {name: state.info[name] for name in state.info.keys() & _END_KEYS}
         done, flags = jax.tree.map(
-            lambda x: jnp.where(cut, jnp.ones_like(x), x), (state.done, flags)
+            lambda x: jnp.where(at_limit, jnp.ones_like(x), x), (state.done, flags)
         )
         return state.replace(done=done, info=state.info | flags)
 
     # Brax edits a state's dicts in place, so it gets a copy.
     state = jax.tree.map(lambda x: x, state)
-    state = common.step_through(outer, inner(core), step, cut, state, action)
+    state = common.step_through(outer, inner(core), step, at_limit, state, action)
     done, truncated = state.done != 0, state.info.get("truncation", 0) != 0
     terminated = jnp.where(truncated, False, done)
     return state, state.obs, state.reward, terminated, truncated, state.info | state.metrics

@@ -123,10 +123,12 @@ class WithStep:
         setattr(self.__env, name, value)
 
 
-def step_through(wrap: Callable[[Any], Any], core: Any, step: Any, cut: Any, *args: Any) -> Any:
-    """Steps the wrappers that `wrap` puts round `core`, with `step(cut, ...)` in the place of its.
+def step_through(
+    wrap: Callable[[Any], Any], core: Any, step: Any, at_limit: Any, *args: Any
+) -> Any:
+    """Steps the wrappers that `wrap` puts round `core`, whose step becomes `step(at_limit, ...)`.
 
-    If they step it several times, `cut` is None for all but the last.
+    If they step it several times, `at_limit` is None for all but the last.
     """
 
     def run(last: int, *args: Any) -> tuple[Any, int]:
@@ -135,7 +137,7 @@ def step_through(wrap: Callable[[Any], Any], core: Any, step: Any, cut: Any, *ar
         def counted(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
             calls += 1
-            return step(cut if calls == last else None, *args, **kwargs)
+            return step(at_limit if calls == last else None, *args, **kwargs)
 
         result = (outer := wrap(WithStep(core, counted))).step(*args)
         if not calls:
@@ -146,7 +148,7 @@ def step_through(wrap: Callable[[Any], Any], core: Any, step: Any, cut: Any, *ar
         return result, calls
 
     counts = [0]
-    if cut is not None:
+    if at_limit is not None:
         jax.eval_shape(lambda *args: counts.append(run(0, *args)[1]), *args)
     return run(counts[-1], *args)[0]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host_env import Result, SingleEnv, layers_of, repeated
+from jaxagents.envs.host_env import Result, SingleEnv, all_layers, repeated
 from jaxagents.envs.suites.common import is_a
 
 # Neither takes a seed from us, and Brax's gives every end a discount of 1.
@@ -19,7 +19,7 @@ class Single(SingleEnv):
     """One environment. Its info holds the step's discount."""
 
     def __init__(self, env: Any, repeat: int) -> None:
-        layers = layers_of(env)
+        layers = all_layers(env)
         for layer in layers:
             if any(is_a(layer, *kind) for kind in _UNFIT):
                 fix = "Pass the JAX environment itself, with num_envs."
@@ -37,7 +37,7 @@ class Single(SingleEnv):
     def reset(self, seed: int | None) -> tuple[PyTree, Any]:
         if seed is not None:
             # dm_env has no way to seed. These are those of dm_control's suite and composer.
-            for layer in layers_of(self.env):
+            for layer in all_layers(self.env):
                 of_task = getattr(getattr(layer, "task", None), "random", None)
                 for generator in (of_task, getattr(layer, "random_state", None)):
                     if isinstance(generator, np.random.RandomState):

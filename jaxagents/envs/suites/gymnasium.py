@@ -18,8 +18,8 @@ from jaxagents.envs.host_env import (
     Leaves,
     Result,
     SingleEnv,
+    all_layers,
     end_flags,
-    layers_of,
     snapshot,
 )
 from jaxagents.envs.host_loop import HostCollector
@@ -49,7 +49,7 @@ class Single(SingleEnv):
     def __init__(self, env: Any, repeat: int) -> None:
         _refuse_inner_resets(env)
         # Not `unwrapped`, which for Jumanji's wrapper is a stateless object that lanes may share.
-        self.env, self.part, self.repeat = env, _own_layers(env)[-1], repeat
+        self.env, self.part, self.repeat = env, _gymnasium_layers(env)[-1], repeat
         self.observation_spec = specs.from_gymnasium(env.observation_space)
         self.action_spec = specs.from_gymnasium(env.action_space)
 
@@ -63,7 +63,8 @@ class Single(SingleEnv):
     def final_observation(self, info: Any) -> PyTree:
         for key in _FINAL_KEYS:
             if isinstance(info, dict) and key in info:
-                if wrappers := list(filter(_may_change_observations, _own_layers(self.env)[:-1])):
+                *outer, _ = _gymnasium_layers(self.env)
+                if wrappers := list(filter(_may_change_observations, outer)):
                     due = f"wrappers that change info[{key!r}] as they do the observation"
                     found = f"{_names(wrappers)} around an environment that resets by itself"
                     fix = f"Leave out the automatic reset. For gymnax: {_UNWRAP}"
@@ -219,7 +220,7 @@ class _Beneath:
     ended: np.ndarray | None = None
 
     def __init__(self, env: Any, same_step: bool, keeps_info: bool) -> None:
-        *wrappers, self._base = _own_layers(env)
+        *wrappers, self._base = _gymnasium_layers(env)
         self.overrides: dict[str, Callable[..., Any]] = {}
         self.games = None
         if is_a(self._base, "ale_py", "AtariVectorEnv"):
@@ -315,16 +316,16 @@ def _refuse_unfit(base: Any) -> None:
 
 
 def _refuse_inner_resets(env: Any) -> None:
-    for layer in layers_of(env):
+    for layer in all_layers(env):
         if is_a(layer, "jumanji", "AutoResetWrapper") or is_a(layer, "brax", "GymWrapper"):
             found = f"{type(layer).__name__}, which loses it"
             raise ValueError(mistake("env", "each episode's final observation", found, _UNWRAP))
 
 
-def _own_layers(env: Any) -> list[Any]:
+def _gymnasium_layers(env: Any) -> list[Any]:
     """Gymnasium's wrappers from the outside in, and then the environment in them."""
     is_wrapper = is_a(env, "gymnasium", "Wrapper", "VectorWrapper")
-    return [env, *_own_layers(env.env)] if is_wrapper else [env]
+    return [env, *_gymnasium_layers(env.env)] if is_wrapper else [env]
 
 
 def _may_change_observations(wrapper: Any) -> bool:
@@ -338,7 +339,7 @@ def _may_change_observations(wrapper: Any) -> bool:
 def _declares_reward_axes(env: Any) -> bool:
     """MO-Gymnasium's environments have a `reward_space`."""
     names = "reward_space", "single_reward_space"
-    spaces = (getattr(layer, name, None) for layer in _own_layers(env) for name in names)
+    spaces = (getattr(layer, name, None) for layer in _gymnasium_layers(env) for name in names)
     return any(getattr(space, "shape", ()) for space in spaces)
 
 

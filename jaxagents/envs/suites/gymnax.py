@@ -114,21 +114,23 @@ def _step(
     state: PyTree,
     action: PyTree,
     params: PyTree,
-    cut: Any = None,
+    at_limit: Any = None,
     reset_key: Any = None,
 ) -> Any:
-    def step(cut: Any, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None) -> Any:
+    def step(
+        at_limit: Any, key: jax.Array, state: PyTree, action: PyTree, params: PyTree = None
+    ) -> Any:
         inner = partial(_step_without_reset, core) if reset_key is None else core.step
         *now, reward, terminated, truncated, info = _checked(inner(key, state, action, params))
-        if cut is not None:
-            truncated = jnp.logical_or(truncated, cut)
+        if at_limit is not None:
+            truncated = jnp.logical_or(truncated, at_limit)
             if reset_key is not None:
-                now = where(cut, list(core.reset(reset_key, params)), now)
+                now = where(at_limit, list(core.reset(reset_key, params)), now)
         return *now, reward, terminated, truncated, info
 
     RESET_KEYS.get([]).append((key, _reset_key))
     wrap = partial(common.rewrapped, wrappers=wrappers, inner="_env")
-    result = common.step_through(wrap, core, step, cut, key, state, action, params)
+    result = common.step_through(wrap, core, step, at_limit, key, state, action, params)
     observation, state, *numbers, info = _checked(result)
     observation = info["final_observation"] if reset_key is None else observation
     return state, observation, *map(jnp.squeeze, numbers), info

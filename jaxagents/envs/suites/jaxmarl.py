@@ -78,21 +78,21 @@ class _Match:
         state: Any,
         action: PyTree,
         params: None,
-        cut: Any = None,
+        at_limit: Any = None,
         reset_key: Any = None,
     ) -> Any:
         core = self._stack()[-1]
         guarded = common.beneath(core, "jaxmarl", ("MultiAgentEnv",), step=_step_env)
 
         def step(
-            cut: Any, key: jax.Array, state: Any, actions: Any, reset_state: Any = None
+            at_limit: Any, key: jax.Array, state: Any, actions: Any, reset_state: Any = None
         ) -> Any:
             _refuse_reset_state(reset_state)
             actions = tuple(actions[a] for a in core.agents) if self._is(*_STORM) else actions
             result = common.bare_step(guarded, "jaxmarl", "reset", key, state, actions)
             *now, rewards, dones, info = result
-            if cut is not None:
-                dones = dones | {"__all__": dones["__all__"] | cut}
+            if at_limit is not None:
+                dones = dones | {"__all__": dones["__all__"] | at_limit}
             if reset_key is not None:
                 now = where(dones["__all__"], list(core.reset(reset_key)), now)
             return *now, rewards, dones, info
@@ -102,8 +102,8 @@ class _Match:
         arguments = key, state, self.actions.split(action)
         if reset_key is not None:  # An end that a wrapper makes must reset the game too.
             ended = through(None, jax.random.clone(key), *arguments[1:])[3]["__all__"]
-            cut = ended if cut is None else cut | ended
-        result = through(cut, *arguments)
+            at_limit = ended if at_limit is None else at_limit | ended
+        result = through(at_limit, *arguments)
         seen, state, rewards, dones, info = result
         ended = jnp.asarray(dones["__all__"])
         alive = jnp.logical_not(jnp.stack([dones.get(agent, ended) for agent in self.agents]))

@@ -77,23 +77,23 @@ def _step(
     state: Any,
     action: PyTree,
     params: None,
-    cut: Any = None,
+    at_limit: Any = None,
     _: None = None,
 ) -> Any:
-    def step(cut: Any, state: Any, action: PyTree) -> Any:
+    def step(at_limit: Any, state: Any, action: PyTree) -> Any:
         state, timestep = core.step(state, action)
         if is_a(core, "jumanji", "PacMan"):  # The one game that hides its clock.
             timed_out = (
                 (state.dead != 1) & (state.pellets > 0) & (state.step_count >= core.time_limit)
             )
             timestep = timestep.replace(discount=jnp.where(timed_out, 1.0, timestep.discount))
-        if cut is not None:
-            last = jnp.where(cut, jnp.full_like(timestep.step_type, _LAST), timestep.step_type)
+        if at_limit is not None:
+            last = jnp.where(at_limit, jnp.full_like(timestep.step_type, _LAST), timestep.step_type)
             timestep = timestep.replace(step_type=last)
         return state, timestep
 
     wrap = functools.partial(common.rewrapped, wrappers=_one_lane(wrappers), inner="_env")
-    state, timestep = common.step_through(wrap, core, step, cut, state, action)
+    state, timestep = common.step_through(wrap, core, step, at_limit, state, action)
     terminated = timestep.last() & (timestep.discount == 0).all()
     truncated = timestep.last() & ~terminated
     reward, info = without_lone_axis(timestep.reward), timestep.extras

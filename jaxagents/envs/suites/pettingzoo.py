@@ -10,7 +10,7 @@ from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.flags import as_flags
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host_env import Layout, Result, SingleEnv, layers_of, snapshot
+from jaxagents.envs.host_env import Layout, Result, SingleEnv, all_layers, snapshot
 from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import is_a
 
@@ -52,7 +52,7 @@ class Single(SingleEnv):
 
     @property
     def declares_reward_axes(self) -> bool:
-        return any(hasattr(layer, "reward_space") for layer in layers_of(self.env))
+        return any(hasattr(layer, "reward_space") for layer in all_layers(self.env))
 
     def reset(self, seed: int | None) -> tuple[PyTree, Any]:
         seen, infos = self.env.reset(seed=seed)
@@ -63,7 +63,7 @@ class Single(SingleEnv):
         chosen = self._actions.split(action)
         # Each agent's latest results, so that those of one who leaves within a repeat are kept.
         seen, infos, totals = dict[Any, Any](), dict[Any, Any](), dict[Any, Any]()
-        dead, cut = set[Any](), set[Any]()
+        dead, timed_out = set[Any](), set[Any]()
         for left in reversed(range(self.repeat)):
             actions = {agent: x for agent, x in chosen.items() if agent in self._playing}
             acting = set(actions)
@@ -74,7 +74,7 @@ class Single(SingleEnv):
             for agent in rewards.keys() & chosen.keys():
                 totals[agent] = totals.get(agent, 0.0) + np.asarray(rewards[agent], float)
             died, stopped = _flagged(terminated, "terminated"), _flagged(truncated, "truncated")
-            dead, cut = dead | died, cut | stopped
+            dead, timed_out = dead | died, timed_out | stopped
             self._playing = set(self.env.agents) - died - stopped
             if not self._playing or self._playing - acting:  # A newcomer has chosen no action.
                 break
@@ -84,7 +84,7 @@ class Single(SingleEnv):
         nothing = np.zeros_like(next(iter(totals.values()), 0.0))
         reward = one_each(totals.get(agent, nothing) for agent in self.agents)
         terminated, truncated = ended and not survivors, ended and bool(stopped & acting)
-        return observation, reward, terminated, truncated, self._info(infos, dead, cut)
+        return observation, reward, terminated, truncated, self._info(infos, dead, timed_out)
 
     def _observe(self, seen: Any, infos: Any, active: set[Any]) -> dict[str, Any]:
         if strangers := active - set(self.agents):
@@ -138,15 +138,15 @@ class Single(SingleEnv):
         """The same in its spec's containers and dtypes, so that all agents' can be stacked."""
         return self._layouts[agent].nest(self._layouts[agent].leaves(observation))
 
-    def _info(self, infos: Any, dead: Any, cut: Any) -> dict[Any, Any]:
-        flags = {"terminated": dead, "truncated": cut}
+    def _info(self, infos: Any, dead: Any, timed_out: Any) -> dict[Any, Any]:
+        flags = {"terminated": dead, "truncated": timed_out}
         own = {name: one_each(a in who for a in self.agents) for name, who in flags.items()}
         return {agent: {} for agent in self.agents} | dict(infos) | own
 
 
 def turns_of(env: Any) -> Any:
     """The game inside a turn-based conversion, which takes only the mover's action; else None."""
-    for layer in layers_of(env):
+    for layer in all_layers(env):
         if is_a(layer, "pettingzoo", "turn_based_aec_to_parallel_wrapper"):
             return layer.aec_env
     return None

@@ -12,10 +12,9 @@ from jaxagents._core.chunks import take
 from jaxagents._core.errors import mistake, require_concrete, warn
 from jaxagents._core.types import PyTree
 from jaxagents.history.fields import Fields, as_columns, check_successors
-from jaxagents.history.logs import doubts
-from jaxagents.history.logs import marks as marking
+from jaxagents.history.logs import doubts, grouping
 from jaxagents.history.logs.cells import Column, as_vector
-from jaxagents.history.logs.marks import OTHER_COLUMNS, Grouping
+from jaxagents.history.logs.grouping import OTHER_COLUMNS, Grouping
 
 _END_FLAGS = ("terminated", "truncated")
 _TREES = ("observation", "action", "next_observation", "extras", "info")
@@ -23,27 +22,27 @@ _TREES = ("observation", "action", "next_observation", "extras", "info")
 
 def from_columns(
     given: Fields,
-    marks: Fields,
+    dividers: Fields,
     episode_terminated: Any,
     includes_final_observation: bool,
     reward_axes: int,
 ) -> Fields:
-    """The work of `Steps.from_flat`; `marks` holds its three ways to mark episodes."""
+    """The work of `Steps.from_flat`. `dividers` are its lengths, episode starts and episode ids."""
     fix = "Under a trace, build ja.Steps from per-step flags."
-    require_concrete((given, marks, episode_terminated), "Steps.from_flat", fix)
-    marks = {name: mark for name, mark in marks.items() if mark is not None}
-    _check_options(given, marks, episode_terminated, includes_final_observation)
+    require_concrete((given, dividers, episode_terminated), "Steps.from_flat", fix)
+    dividers = {name: x for name, x in dividers.items() if x is not None}
+    _check_options(given, dividers, episode_terminated, includes_final_observation)
     if given["reward"] is None:
         if reward_axes:
             raise ValueError(mistake("reward", f"{reward_axes} further axes", None, "Pass zeros."))
-        given = given | {"reward": np.zeros(_count_rows(given, marks), np.float32)}
-    columns = _columns(given, marks, reward_axes)
+        given = given | {"reward": np.zeros(_count_rows(given, dividers), np.float32)}
+    columns = _columns(given, dividers, reward_axes)
     size = len(columns["reward"])
     observed = {len(column) for column in jax.tree.leaves(columns["observation"])}
     if includes_final_observation and observed == {size} and size:
-        fields, episodes = _with_closing_rows(columns, marks)
+        fields, episodes = _with_closing_rows(columns, dividers)
     else:
-        fields, episodes = _with_a_step_a_row(columns, marks, includes_final_observation)
+        fields, episodes = _with_a_step_a_row(columns, dividers, includes_final_observation)
     if not reward_axes:
         fields["reward"] = _one_a_step(fields["reward"])
 
@@ -51,12 +50,12 @@ def from_columns(
     last = np.zeros(len(fields["reward"]), bool)
     last[np.cumsum(lengths)[lengths > 0] - 1] = True
     if episode_terminated is not None:
-        ended = marking.episode_flags(episode_terminated, "episode_terminated", episodes.names)
+        ended = grouping.episode_flags(episode_terminated, "episode_terminated", episodes.names)
         fields["terminated"] = last & np.repeat(ended, lengths)
     jumps = np.zeros_like(last)
     if given["next_observation"] is not None:
         check_successors(fields["observation"], fields["next_observation"])
-        jumps = marking.jumps(fields["observation"], fields["next_observation"], size) & ~last
+        jumps = grouping.jumps(fields["observation"], fields["next_observation"], size) & ~last
     _check_ends(fields["terminated"] | fields["truncated"], last | jumps, episodes)
     if jumps.any():
         fields, last = _split_at(jumps, fields, last, episodes.order)
@@ -69,11 +68,13 @@ def from_columns(
     doubts.warn_of_dummy_first_rows(fields, np.flatnonzero(first))
     if given["truncated"] is None:
         doubts.warn_of_time_limit(lengths[fields["terminated"][last]])
-    elif given["terminated"] is not None:
-        # The flags would say if the last episode had ended. Where ids interleave, many are last.
-        last[slice(-1, None) if episodes.order is None else slice(None)] = False
-    fields["truncated"] = fields["truncated"] | (last & ~fields["terminated"])
-    if "episode_starts" in marks and size and episodes.lengths[0]:
+    interrupted = last & ~fields["terminated"]
+    if given["terminated"] is not None and given["truncated"] is not None:
+        # With both flags given and neither set, the log stopped in mid-episode. That can only be
+        # its last episode or, where ids interleave, any of them.
+        interrupted[-1 if episodes.order is None else 0 :] = False
+    fields["truncated"] = fields["truncated"] | interrupted
+    if "episode_starts" in dividers and size and episodes.lengths[0]:
         first[0] = columns["episode_starts"].flags()[0]  # The log may open in mid-episode.
     return fields | {"is_first": first}
 
@@ -108,11 +109,13 @@ def _split_at(
     return jax.tree.map(lambda x: take(x, rows), fields), last[rows]
 
 
-def _check_options(given: Fields, marks: Fields, episode_terminated: Any, with_final: bool) -> None:
-    if len(marks) > 1 or not (marks or any(given[name] is not None for name in _END_FLAGS)):
+def _check_options(
+    given: Fields, dividers: Fields, episode_terminated: Any, with_final: bool
+) -> None:
+    if len(dividers) > 1 or not (dividers or any(given[name] is not None for name in _END_FLAGS)):
         expected = "one of lengths, episode_starts and episode_ids, or the end flags alone"
         fix = "For a single episode, pass lengths=[len(reward)]."
-        raise ValueError(mistake("from_flat", expected, " and ".join(marks) or "none", fix))
+        raise ValueError(mistake("from_flat", expected, " and ".join(dividers) or "none", fix))
     if episode_terminated is not None and given["terminated"] is not None:
         raise ValueError(mistake("from_flat", "terminated or episode_terminated", "both"))
     if with_final and given["next_observation"] is not None:
@@ -138,7 +141,7 @@ def _as_columns(tree: PyTree, name: str, size: int, convert: Any) -> PyTree:
     return as_columns(tree, name, (size,), leaf)
 
 
-def _count_rows(given: Fields, marks: Fields) -> int:
+def _count_rows(given: Fields, dividers: Fields) -> int:
     """The length of a log that has no rewards. Its observations may be more, so come last."""
 
     def length(value: Any, _: str) -> int:
@@ -146,20 +149,20 @@ def _count_rows(given: Fields, marks: Fields) -> int:
         return len(value) if is_column else 0
 
     for name in (*_END_FLAGS, "episode_starts", "episode_ids"):
-        if (column := (given | marks).get(name)) is not None:
+        if (column := (given | dividers).get(name)) is not None:
             return length(column, name)
     for name in ("action", "next_observation", "extras", "info"):
         if lengths := jax.tree.leaves(_as_columns(given[name], name, 0, length)):
             return lengths[0]
-    return max(int(Column(marks["lengths"], "lengths").numbers(allow_nan=False).sum()), 0)
+    return max(int(Column(dividers["lengths"], "lengths").numbers(allow_nan=False).sum()), 0)
 
 
-def _columns(given: Fields, marks: Fields, reward_axes: int) -> Fields:
+def _columns(given: Fields, dividers: Fields, reward_axes: int) -> Fields:
     """A `Column` in place of each leaf. All but the observation are as long as the reward."""
     columns: Fields = {"reward": Column(given["reward"], "reward")}
     size = len(columns["reward"] if reward_axes else _one_a_step(columns["reward"].cells))
     flags = {name: given[name] for name in _END_FLAGS}
-    for name, value in (flags | {"episode_starts": marks.get("episode_starts")}).items():
+    for name, value in (flags | {"episode_starts": dividers.get("episode_starts")}).items():
         columns[name] = Column(np.zeros(size, bool) if value is None else value, name)
         if (found := len(as_vector(columns[name].cells, name))) != size:
             fix = "Pass flags, not indices."
@@ -172,22 +175,24 @@ def _columns(given: Fields, marks: Fields, reward_axes: int) -> Fields:
     return columns
 
 
-def _marked(columns: Fields, marks: Fields, with_closing_rows: bool = False) -> Grouping:
+def _divided(columns: Fields, dividers: Fields, with_closing_rows: bool = False) -> Grouping:
     size = len(columns["reward"])
-    if "episode_ids" in marks:
-        return marking.by_ids(marks["episode_ids"], size)
-    if "lengths" in marks:
-        return marking.by_lengths(marks["lengths"], size, with_closing_rows)
-    return marking.by_starts(columns["episode_starts"].flags())
+    if "episode_ids" in dividers:
+        return grouping.by_ids(dividers["episode_ids"], size)
+    if "lengths" in dividers:
+        return grouping.by_lengths(dividers["lengths"], size, with_closing_rows)
+    return grouping.by_starts(columns["episode_starts"].flags())
 
 
-def _with_a_step_a_row(columns: Fields, marks: Fields, with_final: bool) -> tuple[Fields, Grouping]:
+def _with_a_step_a_row(
+    columns: Fields, dividers: Fields, with_final: bool
+) -> tuple[Fields, Grouping]:
     """Reads a log whose observations alone may have a row more for each episode."""
-    if marks:
-        episodes = _marked(columns, marks)
+    if dividers:
+        episodes = _divided(columns, dividers)
     else:
         done = columns["terminated"].flags() | columns["truncated"].flags()
-        episodes = marking.by_starts(runs.preceding(done))
+        episodes = grouping.by_starts(runs.preceding(done))
         doubts.warn_of_repeated_flags(episodes.lengths)
     _check_observations(columns["observation"], episodes, with_final)
     doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
@@ -209,7 +214,7 @@ def _first_rows(episodes: Grouping) -> np.ndarray:
 
 
 def _closing_rows(columns: Fields, blank: np.ndarray, done: np.ndarray) -> np.ndarray:
-    """Finds them in a log without marks: by a blank reward or, if there is none, by a flag."""
+    """Finds them in a log without dividers: by a blank reward or, if there is none, by a flag."""
     if blank[0] and not blank[-1]:
         doubts.refuse_blank_first_rows(columns, np.zeros(1, int))
     # The step before a closing row may be flagged as well.
@@ -222,15 +227,15 @@ def _closing_rows(columns: Fields, blank: np.ndarray, done: np.ndarray) -> np.nd
     return closing
 
 
-def _with_closing_rows(columns: Fields, marks: Fields) -> tuple[Fields, Grouping]:
+def _with_closing_rows(columns: Fields, dividers: Fields) -> tuple[Fields, Grouping]:
     """Reads a log in which each episode closes with a row that holds only its final observation."""
     blank = columns["reward"].missing()
     flags = {name: columns[name].flags_or_blanks() for name in _END_FLAGS}
-    if marks:
-        episodes = _marked(columns, marks, True)
+    if dividers:
+        episodes = _divided(columns, dividers, True)
     else:
         done = flags["terminated"] | flags["truncated"]
-        episodes = marking.by_starts(runs.preceding(_closing_rows(columns, blank, done)))
+        episodes = grouping.by_starts(runs.preceding(_closing_rows(columns, blank, done)))
     doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
     order = np.arange(len(blank)) if episodes.order is None else episodes.order
     places = np.cumsum(episodes.lengths)[episodes.lengths > 0] - 1
