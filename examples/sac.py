@@ -19,9 +19,9 @@ from tqdm import trange
 import jaxagents as ja
 
 BATCH, HIDDEN, WARM_UP, CAPACITY = 256, 256, 2000, 1_000_000
-DISCOUNT, TARGET_RATE = 0.99, 0.005
+DISCOUNT, TARGET_RATE, LEARNING_RATE = 0.99, 0.005, 1e-3
 ROUND, EVALUATION_EPISODES = 250, 10  # A round is the steps in one compiled call.
-optimizer = optax.adam(1e-3)
+optimizer = optax.adam(LEARNING_RATE)
 
 
 def mlp(outputs):
