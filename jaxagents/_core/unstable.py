@@ -10,6 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from itertools import compress
 from typing import Any
 
 import jax
@@ -174,6 +175,27 @@ def work_of(jaxpr: Any) -> int:
         weight = _HASH if equation.primitive.name.startswith("random_") else 1
         total += inner * equation.params.get("length", 1) if inner else weight * sizes
     return total
+
+
+def depends(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """For each leaf of the result, whether it is computed from the arguments. Nothing is run.
+
+    JAX has no public way to ask, so this follows the variables of the traced program.
+    """
+
+    def reached(program: Any, inputs: list[bool]) -> list[bool]:
+        found = set(map(id, compress(program.invars, inputs)))
+        for equation in program.eqns:
+            given = [id(x) in found for x in equation.invars]
+            outputs = [any(given)] * len(equation.outvars)
+            if equation.primitive.name == "jit":
+                outputs = reached(equation.params["jaxpr"].jaxpr, given)
+            found.update(map(id, compress(equation.outvars, outputs)))
+        return [id(x) in found for x in program.outvars]
+
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    flags = reached(program.jaxpr, [True] * len(program.jaxpr.invars))
+    return jax.tree.unflatten(jax.tree.structure(shapes), flags)
 
 
 def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -> jax.Array:

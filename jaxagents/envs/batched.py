@@ -170,7 +170,7 @@ class BatchedEnv:
         state_axes = [0 if has else None for has in _has_lanes(out.env_state)]
         inputs, axes = [words, *leaves, *params.leaves], [0, *state_axes, *params.axes]
 
-        # The key comes as plain words, which a loop may read again without seeming to reuse it.
+        # It takes the key's raw data, since JAX's check for reused keys refuses one in a loop.
         def restart(words: jax.Array, *rest: Any) -> PyTree:
             key = jax.random.wrap_key_data(words, impl=kind)
             ended, own = jax.tree.unflatten(structure, rest[: len(leaves)]), rest[len(leaves) :]

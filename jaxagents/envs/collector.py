@@ -120,7 +120,7 @@ class Collector(BaseCollector):
         state = self._start(key, env_params, lanes)
         evaluate = self._programs(state, policy, policy_state).evaluate
         result = evaluate(state, split(policy_state)[0], episodes, max_steps)
-        evaluation.warn_if_cut(result, max_steps)
+        evaluation.warn_of_unfinished(result, max_steps)
         return result
 
     def record(

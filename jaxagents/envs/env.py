@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from itertools import compress
 from typing import Any, Self
 
 import jax
@@ -13,6 +12,7 @@ from jaxagents import specs
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
+from jaxagents._core.unstable import depends
 
 Reset = Callable[[jax.Array, Any], tuple[Any, Any]]
 Step = Callable[[jax.Array, Any, Any, Any], tuple[Any, Any, Any, Any, Any, Any]]
@@ -131,21 +131,3 @@ class WrappedStep:
 # A suite that resets with a part of its step's key adds `(that key, how to get the part)` here. If
 # a collector finds its own key, it restarts with that part, and so gives the suite's own episodes.
 RESET_KEYS: ContextVar[list[Any]] = ContextVar("reset_keys")
-
-
-def depends(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """For each leaf of the result, whether it is computed from the arguments. Nothing is run."""
-
-    def reached(program: Any, inputs: list[bool]) -> list[bool]:
-        found = set(map(id, compress(program.invars, inputs)))
-        for equation in program.eqns:
-            given = [id(x) in found for x in equation.invars]
-            outputs = [any(given)] * len(equation.outvars)
-            if equation.primitive.name == "jit":
-                outputs = reached(equation.params["jaxpr"].jaxpr, given)
-            found.update(map(id, compress(equation.outvars, outputs)))
-        return [id(x) in found for x in program.outvars]
-
-    program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    flags = reached(program.jaxpr, [True] * len(program.jaxpr.invars))
-    return jax.tree.unflatten(jax.tree.structure(shapes), flags)

@@ -84,7 +84,7 @@ def with_step(so_far: Tally, row: Fields, max_steps: Any) -> Tally:
     )
 
 
-def warn_if_cut(result: Evaluation, max_steps: int) -> None:
+def warn_of_unfinished(result: Evaluation, max_steps: int) -> None:
     if not is_traced(result) and (unfinished := int((~result.valid).sum())):
         found = f"{unfinished} of {result.valid.size} unfinished after max_steps={max_steps}"
         fix = "Raise it: leaving them out, with `valid`, favours short episodes."

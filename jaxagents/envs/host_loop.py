@@ -16,7 +16,7 @@ from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree, Tree
-from jaxagents._core.unstable import is_tracing, wait_for_programs
+from jaxagents._core.unstable import in_shard_map, is_tracing, wait_for_programs
 from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
@@ -131,7 +131,7 @@ class HostCollector(BaseCollector):
         so_far = evaluation.no_episodes(jax.device_get(state.timestep), episodes)
         while evaluation.playing(so_far, max_steps).any():
             so_far = evaluation.with_step(so_far, next(rows), max_steps)
-        evaluation.warn_if_cut(so_far.result(), max_steps)
+        evaluation.warn_of_unfinished(so_far.result(), max_steps)
         return jax.device_put(so_far.result())
 
     def record(
@@ -303,7 +303,7 @@ def _rollout(format: ByteFormat, packets: jax.Array, extras: PyTree) -> tuple[Ti
 
 
 def _refuse_shard_map() -> None:
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    if in_shard_map():
         fix = "Collect outside it, and shard the steps."
         raise ValueError(mistake("collect", "one use of a host environment", "a shard_map", fix))
 

@@ -120,6 +120,12 @@ def test_work_counts_each_pass_of_a_loop_and_weighs_random_numbers():
     assert work(lambda key: jax.random.bits(key, (5,)), jax.random.key(0)) == 100
 
 
+def test_dependence_is_followed_through_an_inner_jit():
+    swap = jax.jit(lambda a, b: (b, a + 1))
+    found = unstable.depends(lambda x: {"pair": swap(x, jnp.ones(2)), "own": 2 * x}, jnp.zeros(2))
+    assert found == {"pair": (False, True), "own": True}
+
+
 def test_jax_can_be_kept_from_running():
     negate = jax.jit(lambda x: -x)
     assert negate(1) == -1

@@ -79,7 +79,7 @@ class _UnderWay(NamedTuple):
 
 
 class Joiner:
-    """Cuts each lane into episodes, and holds the pieces of those that have not ended.
+    """Divides each lane into episodes, and holds the pieces of those that have not ended.
 
     A piece is some consecutive steps of one episode, under the names of Minari's `EpisodeBuffer`.
     """
@@ -105,7 +105,7 @@ class Joiner:
             column = jax.tree.map(operator.itemgetter((slice(None), lane)), fields)
             if lane in held and not column["valid"][:1].all():
                 held[lane] = held[lane]._replace(is_interrupted=True)
-            for rows in _cuts(column):
+            for rows in _runs(column):
                 name = f"episode {number} (from row {rows[0]}{f' of lane {lane}' * has_lanes})"
                 piece, before = self._piece(column, rows, name), held.pop(lane, None)
                 marked = column["is_first"] is not None and column["is_first"][rows[0]]
@@ -173,7 +173,7 @@ class Joiner:
         }
 
 
-def _cuts(column: Fields) -> list[np.ndarray]:
+def _runs(column: Fields) -> list[np.ndarray]:
     """The rows of each of one lane's runs."""
     rows = np.flatnonzero(column["valid"])
     opens = preceding(column["terminated"] | column["truncated"] | ~column["valid"], False)[rows]

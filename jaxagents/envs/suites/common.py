@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree
-from jaxagents.envs.env import Env, depends
+from jaxagents._core.unstable import depends
+from jaxagents.envs.env import Env
 
 OWN_ENV = "Give ja.envs.Env a reset and a step of your own."
 
