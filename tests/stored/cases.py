@@ -205,6 +205,22 @@ def gymnasium_run(seed):
     return collector, collected(collector, seed)
 
 
+def gymnax_run(seed):
+    env = ja.envs.adapt(importlib.import_module("gymnax").make("CartPole-v1")[0])
+    collector = ja.envs.make_collector(env, 2, max_episode_steps=4, action_repeat=2)
+    return collector, collected(collector, seed)
+
+
+def stacked_frames(seed):
+    stack = ja.FrameStack(3, pad="edge")
+    return stack, stack.init(walked(seed).timestep)
+
+
+def use_frames(pair):
+    stack, frames = pair
+    return stack.push(frames, walked(2).timestep)
+
+
 # Data sets
 
 
@@ -297,6 +313,26 @@ def write_back(sample):
     state, extras = wrapped(PRIORITISED, 0), {"value": sample.steps.reward}
     state = PRIORITISED.set_extras(state, sample.indices, extras, cross_episodes=True)
     return use_sample(sample), PRIORITISED.to_steps(state).extras
+
+
+def host_replay():
+    return ja.HostReplay(shared(0.5), rollout(0))
+
+
+def write_snapshot(path):
+    replay = host_replay()
+    for seed in range(4):
+        replay.add(rollout(seed), priorities=ROWS + seed)
+    replay.save(path)
+
+
+def use_snapshot(path):
+    replay = host_replay()
+    replay.restore(path)
+    held = rows(replay.to_steps())
+    replay.add(rollout(4))
+    batch = replay.sample_transitions(jax.random.key(0), 12, discount=0.9, n=2, stack=2)
+    return held, use_transitions(batch)
 
 
 # Specs, and other static objects
@@ -404,6 +440,8 @@ CASES = {
         lambda seed: transitions(PRIORITISED, wrapped(PRIORITISED, seed), seed), use_transitions
     ),
     "whole_windows": Case(whole_windows, write_back),
+    "gymnax_run": Case(gymnax_run, lambda run: collect(*run), None, "gymnax"),
+    "frame_stack": Case(stacked_frames, use_frames, None),
 }
 
 
@@ -435,3 +473,21 @@ def write_minari(dataset_id):
 def use_minari(dataset_id):
     chunks = ja.data.stream_minari(dataset_id, capacity=6)
     return rows(ja.data.from_minari(dataset_id)), [chunk.reward for chunk in chunks]
+
+
+def write_appended(dataset_id, data_format):
+    """Two writers in turn, the second of which appends. Each stores `info`."""
+    options = {
+        "observation_spec": specs.TensorSpec(()),
+        "action_spec": specs.BoundedTensorSpec((), np.int32, 0, 1),
+        "data_format": data_format,
+    }
+    for seed in range(2):
+        state = walker().init(jax.random.key(seed), {"stride": jnp.float32(0.3)})
+        steps = walker().collect(state, policy, None, 7)[2].replace(extras=None)
+        with ja.data.MinariWriter(dataset_id, append=bool(seed), **options) as writer:
+            writer.add(steps)
+
+
+def use_appended(dataset_id):
+    return rows(ja.data.from_minari(dataset_id, info=True))

@@ -18,6 +18,7 @@ from tests.stored.cases import CASES
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 FOLDERS = sorted(Path(__file__).parent.glob("v*"))
+OLD_LAYOUTS, NEW_LAYOUTS = FOLDERS[:2], FOLDERS[2:]
 each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -58,7 +59,7 @@ def opened(folder, name, form):
     return pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
 
 
-def leaves_as_stored(value):
+def leaves_as_in_format_2(value):
     """A total is now two floats. The first is what was stored, and the second starts at zero."""
     leaves = cases.leaves(value)
     assert not any(x.any() for path, x in leaves.items() if ".lost" in path)
@@ -85,7 +86,7 @@ def old_name(match):
         )
         for folder in FOLDERS
         for name in names_in(folder)
-        if not (REPLAY.search(name) and folder.name in ("v1", "v2"))
+        if not (REPLAY.search(name) and folder in OLD_LAYOUTS)
         for form in (["pickle", "orbax"] if CASES[name].checkpoint else ["pickle"])
     ],
 )
@@ -96,7 +97,8 @@ def test_it_opens_whole_and_the_run_goes_on(folder, name, form):
     value = opened(folder, name, form)
     assert type(value) is type(fresh(name))
     assert jax.tree.structure(value) == jax.tree.structure(fresh(name))
-    check(leaves_as_stored(value), folder, f"{name} leaves", tolerance=0)
+    leaves = leaves_as_in_format_2(value) if folder in OLD_LAYOUTS else cases.leaves(value)
+    check(leaves, folder, f"{name} leaves", tolerance=0)
     check(cases.arrays(case.go_on(value)), folder, f"{name} results", tolerance=1e-5)
 
 
@@ -122,6 +124,21 @@ def test_the_minari_set_opens(folder, tmp_path, monkeypatch):
     shutil.copytree(folder / "minari-v0", tmp_path / "minari-v0")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     check(cases.arrays(cases.use_minari("minari-v0")), folder, "minari results", tolerance=0)
+
+
+@pytest.mark.parametrize("folder", NEW_LAYOUTS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", ["appended-hdf5-v0", "appended-arrow-v0"])
+def test_a_minari_set_that_was_appended_to_opens(folder, name, tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    shutil.copytree(folder / name, tmp_path / name)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    check(cases.arrays(cases.use_appended(name)), folder, f"{name} results", tolerance=0)
+
+
+@pytest.mark.parametrize("folder", NEW_LAYOUTS, ids=lambda folder: folder.name)
+def test_a_snapshot_opens_and_its_replay_goes_on(folder):
+    found = cases.arrays(cases.use_snapshot(folder / "replay.snapshot"))
+    check(found, folder, "snapshot results", tolerance=1e-5)
 
 
 @pytest.mark.lenient

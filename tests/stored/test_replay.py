@@ -11,7 +11,7 @@ from flax import serialization
 
 import jaxagents as ja
 from tests.stored import cases, write_replays
-from tests.stored.test_formats import FOLDERS, REPLAY, fresh, names_in, opened
+from tests.stored.test_formats import OLD_LAYOUTS, REPLAY, fresh, names_in, opened
 from tests.stored.write_replays import FOLDER, buffer_of, contents, filled, played
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -118,7 +118,7 @@ def old_steps(old):
     ("folder", "name", "form"),
     [
         pytest.param(folder, name, form, id=f"{folder.name}-{name}-{form}")
-        for folder in FOLDERS[:2]
+        for folder in OLD_LAYOUTS
         for name in filter(REPLAY.search, names_in(folder))
         for form in (["pickle", "orbax"] if cases.CASES[name].checkpoint else ["pickle"])
     ],

@@ -15,7 +15,7 @@ from flax import serialization
 
 import jaxagents as ja
 from tests.stored import cases
-from tests.stored.test_formats import FOLDERS, check, each_release
+from tests.stored.test_formats import FOLDERS, OLD_LAYOUTS, check
 
 
 def save(path, tree):
@@ -101,7 +101,7 @@ def test_it_is_host_only(tmp_path):
         jax.jit(lambda like: ja.restore(tmp_path, like))(1.0)
 
 
-@each_release
+@pytest.mark.parametrize("folder", OLD_LAYOUTS, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", ["moments", "tracker"])
 @pytest.mark.usefixtures("on_cpu")
 def test_flax_bytes_of_an_earlier_layout_open(folder, name):

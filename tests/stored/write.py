@@ -3,11 +3,12 @@
 To add a later release's, give each new kind of state a case in cases.py, check the release out
 elsewhere, and run this from the `tests` folder, with the `test` extra and the oldest JAX supported:
 
-    PYTHONPATH=<the release's checkout> python -m stored.write v3
+    PYTHONPATH=<the release's checkout> python -m stored.write v4
 
 Commit the new folder; the tests find it. Never rewrite an old one: it stands for users' files.
 
-v1 was written by commit 2f28998, and v2 by the commit that added it, on Python 3.11 and JAX 0.10.2.
+v1 was written by commit 2f28998, and each later folder by the commit that added it, on Python 3.11
+and JAX 0.10.2.
 """
 
 import os
@@ -44,6 +45,13 @@ def write(folder):
     os.environ["MINARI_DATASETS_PATH"] = str(folder)
     cases.write_minari("minari-v0")
     expected["minari results"] = cases.arrays(cases.use_minari("minari-v0"))
+    for data_format in ("hdf5", "arrow"):
+        cases.write_appended(name := f"appended-{data_format}-v0", data_format)
+        expected[f"{name} results"] = cases.arrays(cases.use_appended(name))
+    for lock in folder.glob(".*.lock"):
+        lock.unlink()
+    cases.write_snapshot(folder / "replay.snapshot")
+    expected["snapshot results"] = cases.arrays(cases.use_snapshot(folder / "replay.snapshot"))
 
     flat = {f"{group}:{path}": x for group in expected for path, x in expected[group].items()}
     np.savez_compressed(folder / "expected.npz", **flat)
