@@ -15,9 +15,8 @@ QUICK_COMPILING = [
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",  # JAX 0.12 ignores it.
 ]
-if jax.__version_info__ < (0, 11):  # Later ones abort on this flag, which they do not know.
-    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_addoption(parser):

@@ -52,8 +52,13 @@ def test_a_long_episode_adds_up_however_it_is_cut(rows):
     last = np.broadcast_to(np.arange(10**6)[:, None] == 10**6 - 1, rewards.shape)
     steps = ja.Steps(None, None, rewards, last)
     rollouts = jax.tree.map(lambda x: x.reshape(-1, rows, 2), steps)
-    episodes = jax.lax.scan(update, ja.EpisodeTracker.init(2), rollouts)[1]
-    np.testing.assert_allclose(episodes.returns[-1, -1], rewards.sum(0), rtol=1e-6)
+
+    def add(carry, rollout):
+        tracker, episodes = update(carry[0], rollout)
+        return (tracker, episodes.returns[-1]), None
+
+    _, total = jax.lax.scan(add, (ja.EpisodeTracker.init(2), np.zeros(2)), rollouts)[0]
+    np.testing.assert_allclose(total, rewards.sum(0), rtol=1e-6)
 
 
 def test_the_mean_return_is_nan_until_an_episode_ends():
