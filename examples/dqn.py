@@ -75,8 +75,8 @@ def main(seed=0, rounds=40):
         if episodes.valid.any():
             bar.set_description(f"return {episodes.mean_return:3.0f}")
 
-    judge = ja.envs.make_collector(env, 100)
-    score = judge.evaluate(judge_key, policy, (run[0], 0.0), max_steps=500).mean_return
+    greedy = (run[0], 0.0)
+    score = collector.evaluate(judge_key, policy, greedy, max_steps=500, num_envs=100).mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

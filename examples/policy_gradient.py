@@ -87,8 +87,8 @@ def main(seed=0, updates=150):
         if episodes.valid.any():
             bar.set_description(f"return {episodes.mean_return:3.0f}")
 
-    judge = ja.envs.make_collector(env, 100)
-    score = judge.evaluate(rngs(), policy, agent.networks, max_steps=500).mean_return
+    result = collector.evaluate(rngs(), policy, agent.networks, max_steps=500, num_envs=100)
+    score = result.mean_return
     print(f"Mean return over 100 evaluation episodes: {score:.1f}")
     return float(score)
 

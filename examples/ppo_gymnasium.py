@@ -61,7 +61,8 @@ def main(seed=0, updates=80):
         return (optax.apply_updates(params, changes), optimizer_state), None
 
     @jax.jit
-    def update(learner, moments, steps, key):
+    def update(learner, moments, state, tracker, key):
+        state, _, steps = collector.collect(state, policy, (learner[0], moments), ROLLOUT)
         inputs, next_inputs = map(moments.normalize, (steps.observation, steps.next_observation))
         advantages, targets = ja.gae(
             REWARD_SCALE * steps.reward,
@@ -79,7 +80,8 @@ def main(seed=0, updates=80):
             return jax.lax.scan(descend, learner, batches)
 
         learner, _ = jax.lax.scan(epoch, learner, jax.random.split(key, EPOCHS))
-        return learner, moments.update(steps.observation, steps.valid)
+        moments = moments.update(steps.observation, steps.valid)
+        return learner, moments, state, *tracker.update(steps)
 
     params_key, env_key, judge_key, *keys = jax.random.split(jax.random.key(seed), 3 + updates)
     blank = ja.specs.zero_spec_nest(collector.observation_spec)
@@ -87,9 +89,8 @@ def main(seed=0, updates=80):
     learner = (params, optimizer.init(params))
     state, tracker = collector.init(env_key), ja.EpisodeTracker.init(LANES)
     for i in (bar := trange(updates)):
-        state, _, steps = collector.collect(state, policy, (learner[0], moments), ROLLOUT)
-        learner, moments = update(learner, moments, steps, keys[i])
-        tracker, episodes = tracker.update(steps)
+        *run, episodes = update(learner, moments, state, tracker, keys[i])
+        learner, moments, state, tracker = run
         if episodes.valid.any():
             bar.set_description(f"return {episodes.mean_return:5.0f}")
 
