@@ -12,7 +12,7 @@ import pytest
 from tests.test_surface import ANNOTATIONS, RESULTS, ROOT, exports, members
 
 # These pages name functions, but explain none of ours.
-NO_ENTRIES = ("migrating", "benchmarks")
+NO_ENTRIES = ("migrating", "benchmarks", "scores", "troubleshooting")
 PAGES = {p.stem: p.read_text() for p in ROOT.glob("docs/*.md") if p.stem not in NO_ENTRIES}
 # This class has no public name, so its members are documented with the function that gives it.
 GIVEN_BY = {"Deterministic": "deterministic_distribution_from_spec"}
@@ -92,7 +92,7 @@ def test_every_public_name_has_a_reference_entry():
         ("replay", "`init(steps)`", "ReplayBuffer.init"),
         ("targets", "`tracker.update(steps)`", "EpisodeTracker.update"),
         ("recurrence", "`unpack(tree)`", "Lanes.unpack"),
-        ("specs", "`sample_bounded_spec(spec, rng)`", "array_spec.sample_bounded_spec"),
+        ("spec-modules", "`sample_bounded_spec(spec, rng)`", "array_spec.sample_bounded_spec"),
     ],
 )
 def test_a_namesake_does_not_stand_in_for_a_missing_entry(page, entry, name):
