@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import check_choice
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import in_shard_map, vary, varying_axes
 
@@ -16,8 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def check_method(method: Method) -> None:
-    if method not in get_args(Method):
-        raise ValueError(mistake("method", f"one of {get_args(Method)}", repr(method)))
+    check_choice(method, "method", Method)
 
 
 def dispatch(

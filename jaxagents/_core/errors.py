@@ -4,7 +4,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -58,6 +58,12 @@ def static_int(value: Any, name: str, minimum: int = 0) -> int:
     if operator.index(value) < minimum:
         raise ValueError(mistake(name, f"at least {minimum}", value))
     return operator.index(value)
+
+
+def check_choice(value: Any, name: str, choices: Any) -> None:
+    """Refuses a value that the `Literal` type `choices` does not list."""
+    if value not in get_args(choices):
+        raise ValueError(mistake(name, f"one of {get_args(choices)}", repr(value)))
 
 
 def fail_if(condition: Any, describe: Callable[..., str], *values: Any) -> None:

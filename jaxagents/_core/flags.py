@@ -31,7 +31,7 @@ def as_flags(value: Any, name: str) -> Array:
 
 
 def not_flags(*values: Any) -> jax.Array | None:
-    """Where any of these equally shaped, traced flags is neither 0 nor 1; None if none can be."""
+    """Marks where a traced flag is neither 0 nor 1. None if all are boolean or concrete."""
     traced = [jnp.asarray(value) for value in values if is_traced(value)]
     wrong = [(x != 0) & (x != 1) for x in traced if x.dtype != bool]
     return functools.reduce(jnp.logical_or, wrong) if wrong else None

@@ -24,7 +24,7 @@ def where(flags: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def spread(flags: Any, shape: tuple[int, ...]) -> Any:
-    """Repeats `flags` along the further axes of a `shape` that they lead."""
+    """Broadcasts `flags` to `shape`, whose leading axes are those of `flags`."""
     if flags.shape == shape:
         return flags
     lined_up = flags.reshape(flags.shape + (1,) * (len(shape) - flags.ndim))

@@ -34,7 +34,7 @@ class Flags(NamedTuple):
 
     terminated: Any
     truncated: Any
-    valid: Any  # A target leaves it None if all rows are, and then reads only `goes_on`.
+    valid: Any  # None means all valid. Then only `done` and `goes_on` work.
     is_first: Any = None  # None unless it was given. See `with_is_first`.
 
     @property
@@ -103,7 +103,7 @@ def positions(valid: Array, goes_on: Array) -> Array:
 
 @on_any_mesh
 def numbers(valid: Array, starts: Array) -> Array:
-    """Each row's run, counted from 0 lane after lane, given the runs' first rows; else -1."""
+    """The number of each row's run, from 0 and lane after lane; -1 for an invalid row."""
     xp = namespace(valid, starts)
     in_lane, counts = xp.cumsum(starts, 0, np.int32), starts.sum(0, np.int32, keepdims=True)
     in_earlier_lanes = xp.cumsum(counts, -1, np.int32) - counts

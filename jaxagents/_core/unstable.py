@@ -75,7 +75,7 @@ def traces_of(version: Hashable) -> AbstractContextManager[Any]:
 
 
 def in_shard_map() -> bool:
-    """Whether types here say over which devices a value varies."""
+    """Whether this code is being traced inside a `shard_map`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -233,7 +233,7 @@ def wait_for_programs() -> None:
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError:
-        # That belongs to a program's results. JAX would raise it at every later wait, and at exit,
+        # The program's results raise this error. JAX would repeat it at every wait, and at exit,
         # until another program with a callback has run.
         with outside_any_trace():
             jax.jit(lambda: jax.debug.callback(lambda: None))()

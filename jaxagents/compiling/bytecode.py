@@ -17,7 +17,7 @@ _KINDS = {
     "LOAD_CONST": "constant",
     "LOAD_SMALL_INT": "constant",
     "STORE_ATTR": "store",
-    "STORE_SUBSCR": "store",
+    "STORE_SUBSCR": "[]=",
     "BINARY_SUBSCR": "[]",
 }
 
@@ -51,7 +51,7 @@ def reads_in(code: CodeType) -> tuple[Read, ...]:
                 steps.append(("item", tokens[i][1]))
                 i += 2
             else:
-                if ahead[0] != "store" and ahead not in [("constant", "store"), ("constant", "+=")]:
+                if ahead[0] != "store" and ahead not in [("constant", "[]="), ("constant", "+=")]:
                     found.append(Read(scope, str(name), tuple(steps)))
                 break
     if "super" in code.co_names and code.co_argcount:

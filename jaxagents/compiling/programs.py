@@ -54,7 +54,7 @@ class Programs(Generic[Compiled]):
         build: Sets up the `jit`s, which reach the function only through `watched.tracing`.
         name: What to call the function in a message.
         fix: Where a user should keep the values that change.
-        warn_if_new: Whether to warn of a new function at every call, as of one that keeps changing.
+        warn_if_new: Whether to warn when nearly every call brings a new function.
         attributes: As for `Constants`.
     """
 

@@ -51,7 +51,7 @@ class CollectorState:
     @classmethod
     def _unflatten(cls, _: None, children: Sequence[Any]) -> Self:
         env_state, env_params, *rest = children
-        if isinstance(lanes := getattr(rest[-1], "shape", None), tuple):  # Not a tree of options.
+        if isinstance(lanes := getattr(rest[-1], "shape", None), tuple):  # Arrays, not vmap axes.
             env_state, env_params = _show_empty(env_state, lanes), _show_empty(env_params, ())
         return cls(env_state, env_params, *rest)
 

@@ -1,4 +1,13 @@
-"""An `Env` as an environment of many lanes, which restart by themselves."""
+"""An `Env` as an environment of many lanes, which restart by themselves.
+
+A lane that ends begins again in one of two ways:
+
+- Usually the collector calls `env.restart`. An adapter's is a `Restart`, which resets and then puts
+  back what a suite's wrappers keep. Its key is the one that the suite itself would have reset with,
+  if the step noted that in `RESET_KEYS`.
+- Some wrappers expect the environment inside them to reset within `step`. Their `WrappedStep` has
+  `resets_inside`, and the collector lets it do so, unless the user has replaced a function.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -37,6 +46,11 @@ class _Params(NamedTuple):
     rebuild: Callable[..., PyTree]
 
 
+class _Functions(NamedTuple):
+    step: Callable[..., Any]
+    restart: Callable[..., Any]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class BatchedEnv:
     """The fields are `Collector`'s arguments. `watched` notes the values that they name."""
@@ -58,9 +72,6 @@ class BatchedEnv:
     def keys(self, key: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
         policy_key, env_key = jax.random.split(jax.random.fold_in(key, count))
         return policy_key, jax.random.split(env_key, (self.num_envs, 2))
-
-    def shown(self, env_state: PyTree) -> PyTree:
-        return env_state
 
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""
@@ -99,8 +110,8 @@ class BatchedEnv:
             return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
 
     @cached_property
-    def _functions(self) -> tuple[Any, Any]:
-        """`step` and `restart`. These options trace them several times, which `jit` remembers."""
+    def _functions(self) -> _Functions:
+        """They are jitted if lazy resets or a repeat would trace them several times."""
         restart, own = partial(self.env.restart), self.env.step
         if isinstance(own, WrappedStep) and self._resets_inside:
             own = own.step
@@ -114,11 +125,11 @@ class BatchedEnv:
                 self._reset_keys[:] = [part for given, part in noted if given is key]
 
         once = self.resets == "eager" and self.action_repeat == 1
-        return (step, restart) if once else (jax.jit(step), jax.jit(restart))
+        return _Functions(step, restart) if once else _Functions(jax.jit(step), jax.jit(restart))
 
     @property
     def _resets_inside(self) -> bool:
-        """Whether a suite's wrappers begin each episode, as no function has been replaced."""
+        """Whether the suite's wrappers reset within `step`. Replacing a function ends that."""
         step, restart = self.env.step, self.env.restart
         is_adapters = isinstance(step, WrappedStep) and isinstance(restart, Restart)
         return is_adapters and getattr(step, "resets_inside", None) is restart.reset
@@ -133,7 +144,7 @@ class BatchedEnv:
         self, keys: Any, before: PyTree, action: PyTree, at_limit: Any, params: PyTree
     ) -> Outcome:
         # A copy of the containers, which a step may edit.
-        result = self._functions[0](
+        result = self._functions.step(
             _key(keys, 0), jax.tree.map(lambda x: x, before), action, params
         )
         if len(result) != 6:
@@ -175,7 +186,7 @@ class BatchedEnv:
             key = jax.random.wrap_key_data(words, impl=kind)
             ended, own = jax.tree.unflatten(structure, rest[: len(leaves)]), rest[len(leaves) :]
             env_state, observation = _pair(
-                self._functions[1](key, ended, params.rebuild(own)), name
+                self._functions.restart(key, ended, params.rebuild(own)), name
             )
             return {"env_state": env_state, "observation": observation}
 
@@ -235,12 +246,12 @@ def _repeated(
         going = ~so_far.ended
         own_keys = jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, index)))(keys)
         # A step past the end might give a NaN, which would reach the gradient.
-        env_state = _in_lanes(going, so_far.env_state, start)
+        env_state = _where_lanes(going, so_far.env_state, start)
         out = step(
             own_keys, env_state, None if at_limit is None else at_limit & (index == times - 1)
         )
         out = out._replace(reward=so_far.reward + mask(going, out.reward))
-        return _in_lanes(going, jax.tree.map(cast_like, out, so_far), so_far), None
+        return _where_lanes(going, jax.tree.map(cast_like, out, so_far), so_far), None
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, keys, start, at_limit))
     check_like(*jax.tree.map(_without_dtype, (blank.env_state, "step", start, "reset")))
@@ -277,7 +288,7 @@ def _with_lane_leaves(tree: PyTree, new: list[Any]) -> PyTree:
     return jax.tree.unflatten(structure, [next(fresh) if has else x for x, has in pairs])
 
 
-def _in_lanes(flags: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+def _where_lanes(flags: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`where`, but shared arrays are `chosen`'s."""
     both = (_lane_leaves(tree, chosen) for tree in (chosen, otherwise))
     return _with_lane_leaves(chosen, where(flags, *both))

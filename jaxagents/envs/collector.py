@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
-from typing import Any, get_args
+from typing import Any
 
 import jax
 from jax.dtypes import canonicalize_dtype
@@ -10,7 +10,7 @@ from jax.dtypes import canonicalize_dtype
 from jaxagents import specs
 from jaxagents._core.checks import check_shape
 from jaxagents._core.draws import as_key
-from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.errors import check_choice, mistake, static_int
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
@@ -66,8 +66,7 @@ class Collector(BaseCollector):
         resets: Resets = "eager",
         env_params_axes: PyTree = None,
     ) -> None:
-        if resets not in get_args(Resets):
-            raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(resets)))
+        check_choice(resets, "resets", Resets)
         if max_episode_steps is not None:
             max_episode_steps = static_int(max_episode_steps, "max_episode_steps", 1)
             if max_episode_steps > MOST_STEPS:

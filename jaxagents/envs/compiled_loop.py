@@ -32,9 +32,6 @@ class LoopEnv(Protocol):
     def keys(self, key: jax.Array, count: jax.Array) -> tuple[jax.Array, Any]:
         """The policy's key and the lanes', by step number, so it doesn't matter where calls end."""
 
-    def shown(self, env_state: PyTree) -> PyTree:
-        """What a policy sees of it."""
-
     def advance(
         self, keys: Any, env_state: PyTree, action: PyTree, elapsed: Any, params: PyTree, /
     ) -> Outcome: ...
@@ -157,12 +154,13 @@ def _step(
     env: LoopEnv, params: PyTree, policy: Watched, carry: Any, keys: Any
 ) -> tuple[Any, Fields]:
     env_state, timestep, elapsed, policy_state = carry
-    seen = with_env_state(timestep, env.shown(env_state))
+    on_host = elapsed is None  # There the environment keeps its own state and time.
+    seen = with_env_state(timestep, None if on_host else env_state)
     policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.action_spec)
     out = env.advance(keys[1], env_state, action, elapsed, params)
     own = {"observation": timestep.observation, "action": action, "extras": extras}
     row = out.results() | own | {"next_env_state": out.next_env_state}
-    if elapsed is not None:  # A host environment keeps its own time.
+    if not on_host:
         elapsed = jnp.where(out.ended, 0, elapsed + 1)
     later = out.timestep(action)
     if out.filler is None:  # Making these flags anew would cost a kernel a step.

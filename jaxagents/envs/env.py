@@ -61,7 +61,7 @@ class Env:
 
     def __post_init__(self) -> None:
         restart = Restart(self.reset) if self.restart is None else self.restart
-        if isinstance(restart, Restart):  # So a wrapper of `reset` begins every episode.
+        if isinstance(restart, Restart):  # Keep it calling the current `reset`.
             restart = dataclasses.replace(restart, reset=self.reset)
         vars(self).update(
             restart=restart,
@@ -77,7 +77,7 @@ class Env:
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. A default or an adapter's `restart` goes on to call a new `reset`."""
-        if isinstance(changes.get("restart"), Restart):  # One that is passed stays as it is.
+        if isinstance(changes.get("restart"), Restart):  # In a partial, it keeps its own `reset`.
             changes["restart"] = functools.partial(changes["restart"])
         return dataclasses.replace(self, **changes)
 

@@ -212,9 +212,6 @@ class TracedLanes:
             return mapped_in_turn(jax.random.fold_in)(key, count), None
         return jax.random.fold_in(key, count), None
 
-    def shown(self, env_state: jax.Array) -> None:
-        return None
-
     def advance(self, keys: None, stamp: jax.Array, action: PyTree, *_: None) -> Outcome:
         parts = (stamp, [_without_gradient(leaf) for leaf in jax.tree.leaves(action)])
         lanes, request = self._lanes, to_bytes(parts)

@@ -45,7 +45,7 @@ class HostState(CollectorState):
     env_state: None = dataclasses.field(default=None, init=False)
     env_params: None = dataclasses.field(default=None, init=False)
     _elapsed: None = dataclasses.field(default=None, init=False, repr=False)
-    _stamp: Any  # Equal to the lanes' while this is its latest state.
+    _stamp: Any  # Equals `HostLanes.stamp` while this is the latest state.
 
     _child_names: ClassVar[Any] = ["timestep", "key", "_count", "_stamp"]
 
@@ -204,7 +204,7 @@ class _HostLoops:
         self.compiled = jax.jit(partial(_compiled, lanes, policy), static_argnums=2)
         one_act = partial(_act, policy, lanes.env.action_spec)
         self._act = lru_cache(32)(lambda *static: jax.jit(partial(one_act, *static)))
-        # Reading a state takes as long as several steps, so this keeps what was read of the last.
+        # The last state's packet and key are cached: making them costs as much as several steps.
         self._timestep: TimeStep | None = None
         self._key: jax.Array | None = None
         self._packet = b""

@@ -1,9 +1,9 @@
 """`adapt` and `make_collector`: telling an environment's suite by its class."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack, get_args
+from typing import Any, TypedDict, Unpack
 
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import check_choice, mistake
 from jaxagents._core.types import PyTree
 from jaxagents.envs import host_making
 from jaxagents.envs.base import BaseCollector
@@ -71,8 +71,7 @@ def make_collector(
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(mistake("make_collector", f"options out of {known}", ", ".join(unknown)))
-    if options.get("resets", "auto") not in get_args(Resets):
-        raise ValueError(mistake("resets", f"one of {get_args(Resets)}", repr(options["resets"])))
+    check_choice(options.get("resets", "auto"), "resets", Resets)
     suite = _suite_of(env)
     if suite is None and host_making.is_host(env):
         return host_making.make(env, num_envs, options)

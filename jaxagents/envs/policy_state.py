@@ -66,10 +66,10 @@ def changed_leaves(before: list[Any], after: PyTree) -> dict[int, Any]:
 
 
 def split(policy_state: PyTree, given: Sequence[Any] = ()) -> tuple[PyTree, list[Any]]:
-    """The state as a plain pytree, and its NNX objects, which stand for any that were `given`."""
+    """The state as a plain pytree, and its NNX objects. Refuses moving or dropping `given`."""
     objects: list[Any] = []
-    if any(map(is_nnx, jax.tree.leaves(policy_state, is_leaf=_is_whole))):
-        rest = take_out(policy_state, objects, _is_whole)
+    if any(map(is_nnx, jax.tree.leaves(policy_state, is_leaf=_is_opaque))):
+        rest = take_out(policy_state, objects, _is_opaque)
     known = set(map(id, given))
     moved = any(x is not due and id(x) in known for x, due in zip(objects, given, strict=False))
     if given and (moved or len(objects) != len(given)):
@@ -92,6 +92,6 @@ def merge(plain: PyTree) -> tuple[PyTree, list[Any]]:
     return put_back(plain.rest, objects), objects
 
 
-def _is_whole(node: Any) -> bool:
+def _is_opaque(node: Any) -> bool:
     """An `nnx.State` is a plain value, although it holds variables."""
     return is_nnx(node) or is_nnx_type(type(node), "State")

@@ -80,7 +80,7 @@ def _check_reward(reward: Any, shape: tuple[int, ...], reward_axes: Any) -> None
     if reward.shape[: len(shape)] != shape:
         check_shape(reward, "reward", shape, "terminated")
     elif reward_axes is None:
-        # Beside [T] flags, a further axis may be lanes that the flags lack.
+        # With [T] flags, a [T, B] reward more likely means that the flags lack their lanes.
         if further == (1,) or (further and len(shape) != 2):
             fix = "Drop the last axis of size 1 with `[..., 0]`."
             if further != (1,):

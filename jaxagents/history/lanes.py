@@ -149,14 +149,15 @@ def _first_fit(order: Order, length: int, num_lanes: int) -> tuple[jax.Array, ja
     if order.source.size == 0:
         return jnp.zeros((length, num_lanes), jnp.int32), jnp.zeros((length, num_lanes), bool)
     time, lane = jnp.indices((length, num_lanes), jnp.int32)
-    # `longer[n]` runs have more than `n` steps. That is also the rank of the first with `n`.
+    # `longer[n]` counts the runs of over `n` steps, so it is the first rank of length `n`.
     longer = jnp.pad(order.batch_sizes, (0, length))[: length + 1]
     half = min(length // 2, len(order.batch_sizes))
-    opener = longer[length] + lane[0]
+    opener = longer[length] + lane[0]  # The rank of the run that would open each lane.
     used = (longer[:length, None] > opener[None]).sum(0, dtype=jnp.int32)
     used = jnp.where(used > half, used, 0)
 
     def place(used: jax.Array, group: Any) -> tuple[jax.Array, Any]:
+        """Places all runs of one `size`. Gives the row and the rank of the first in each lane."""
         size, count, rank = group
         room = lax.div(length - used, size)
         earlier = lax.cumsum(room) - room

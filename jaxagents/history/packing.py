@@ -303,7 +303,7 @@ def _encode(layout: PackedHistoryFeatures, observation: PyTree, spec: PyTree) ->
     if not jax.tree.leaves(packed):
         return jnp.zeros((len(layout.valid), 0), float)
     if spec is None:
-        return plain_features(packed, 1, "observation")
+        return plain_features(packed)
     encoded = spec_features(spec, packed)
     if encoded.ndim != 2:
         found = f"one that leaves {encoded.ndim - 1} batch axes in the packed observations"

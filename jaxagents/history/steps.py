@@ -158,7 +158,8 @@ class Steps:
         Episodes are marked by one of `lengths`, `episode_starts` (a flag a row) and `episode_ids`
         (any values, grouped stably by first appearance), or by the two flags alone. An episode
         also ends where `next_observation` is not the next row. One that did not terminate is
-        marked truncated, but for a last one with neither of two given flags, which is unfinished.
+        marked truncated. But if both flags are given and neither is set, the last episode is left
+        unfinished, as is any such episode where ids interleave.
         Rewards and flags may be shaped `[N, 1]`, and any mapping counts as a dict.
 
         Args:
@@ -384,7 +385,7 @@ def _require_time(steps: Steps) -> None:
 
 
 def _is_on_host(steps: Steps) -> bool:
-    """Whether these are NumPy steps, whose own methods keep them so."""
+    """Whether the flags are NumPy arrays. `replace` and `with_successors` then keep NumPy."""
     return isinstance(steps.terminated, np.ndarray)
 
 

@@ -1,7 +1,7 @@
 """Windows of consecutive steps that never leave their run."""
 
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction, sum_dtype
 from jaxagents._core.devices import dispatch, on_any_mesh
 from jaxagents._core.draws import as_key, uniform_below
-from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.errors import check_choice, mistake, static_int
 from jaxagents._core.rows import mask, spread, take_rows
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.steps import Steps, flags_of, in_lanes, with_flags
@@ -38,8 +38,7 @@ def window_sizes(num_windows: int, length: int, before: int) -> tuple[int, int, 
 
 
 def check_pad(pad: Pad) -> None:
-    if pad not in get_args(Pad):
-        raise ValueError(mistake("pad", f"one of {get_args(Pad)}", repr(pad)))
+    check_choice(pad, "pad", Pad)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

@@ -1,4 +1,11 @@
-"""Steps on their way in: checked, joined to their lanes' runs, and written at the heads."""
+"""Steps on their way in: checked, joined to their lanes' runs, and written at the heads.
+
+With shared observations, a run a-b-c followed by a run x-y is stored like this:
+
+    observations    a  b  c  x  y      a ring of places
+    steps           a  b  x            a ring of rows
+    their places    0  1  3            each successor is in the next place
+"""
 
 import dataclasses
 import math
@@ -18,7 +25,7 @@ from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, checked_steps, fields_of, flags_of, with_lane_axis
-from jaxagents.replay.index import BITS, Heads, ReplayState, flag, packed, put, take
+from jaxagents.replay.index import BITS, Heads, ReplayState, as_bits, flag, put, take
 from jaxagents.replay.priorities import assign
 
 
@@ -31,7 +38,7 @@ def shape_of(steps: Steps) -> tuple[int, ...]:
 def split(steps: Steps) -> tuple[Fields, Flags]:
     """The data and the flags of checked steps, with an axis for lanes."""
     steps = with_lane_axis(steps)
-    # Orbax would restore a missing field as None without complaint.
+    # None fields are left out, or Orbax would restore a missing field as None in silence.
     data = {name: x for name, x in fields_of(steps).items() if name not in FLAGS and x is not None}
     return data, flags_of(steps)
 
@@ -92,6 +99,7 @@ def append(
 ) -> ReplayState:
     """The state after `[T, B]` more rows. It stores the fields that `state.data` has.
 
+    `exponent` is the buffer's, since a tree from a pickle of format 1 does not know its own.
     `apart` marks the rows that do not go on from the row before, though no flag says so. By default
     that is a first row which does not start from its lane's last successor.
     """
@@ -184,7 +192,7 @@ def _shared_room(
     xp, heads, rows = namespace(state.marks), rings.heads, rings.rows
     taken = xp.cumsum(xp.where(valid, 2 - reuses.astype(np.int32), 0), 0, np.int32)
     place = heads.place[None] + taken - 2
-    # Later steps of this add may come round the ring, and leave fewer than two places to a step.
+    # A step is kept only if this add's later steps overwrite neither of its two places.
     left = rows - (taken[-1:] - taken)
     kept = valid & (left >= 2)
     slots = rings.slots(heads.row[None] + counts - 1, kept)
@@ -221,13 +229,13 @@ def marked(last: Any, flags: Flags, same: Any, apart: Any) -> tuple[Any, Any]:
     # Two valid rows with nothing missing between them, though an episode may end there.
     adjacent = valid & _after(is_open, valid) & (is_first | ~apart)
     joined = adjacent & ~is_first & ~_after(was_done, done)
-    # An actor's frames go on over a lost life, though the run ends there.
+    # A lost life terminates without a reset, so the frame stack goes on into the next run.
     lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & same
 
     run = (last >> len(BITS))[None] + xp.cumsum(valid & ~joined, 0, np.uint32)
-    marks = run << len(BITS) | packed(flags._asdict() | {"follows": joined | lost_life})
+    marks = run << len(BITS) | as_bits(flags._asdict() | {"follows": joined | lost_life})
     cut = xp.concatenate([~adjacent, xp.zeros_like(adjacent[:1])])
-    return xp.concatenate([last[None], marks]) | packed({"cut": cut}), joined
+    return xp.concatenate([last[None], marks]) | as_bits({"cut": cut}), joined
 
 
 def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]:
@@ -247,7 +255,7 @@ def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]
 
 
 def same_bits(a: PyTree, b: PyTree, like: Any) -> Any:
-    """Flags `like` these: whether the two observations are equal, bit for bit."""
+    """Whether each pair of observations is equal bit for bit, in the shape of `like`."""
     return _all_leaves(_same_bits, a, b, like)
 
 

@@ -303,12 +303,12 @@ class ReplayBuffer:
     def load(self, steps: Steps) -> ReplayState:
         """A fresh state that holds all these steps, or else a `ValueError`.
 
-        Lanes that match the buffer's are kept. Otherwise the rows are cut into equal lanes, and
-        each cut is marked truncated.
+        Lanes that match the buffer's are kept. Otherwise the rows are divided into equal lanes,
+        and a run that this divides is marked truncated.
         """
         steps = checked_steps(steps)
         state = _load(self, steps)
-        if not adding.surely_fits(state, steps.shape):  # Otherwise it needs no callback.
+        if not adding.surely_fits(state, steps.shape):  # The check costs a host callback.
             adding.check_all_held(state, steps.valid)
         return state
 

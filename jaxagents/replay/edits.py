@@ -43,7 +43,7 @@ def new_priorities(
     # A step without its earlier frames will never have them again, so it is not drawn again.
     priorities = namespace(state.marks).where(handles.usable > 0, as_float32(priorities), 0).ravel()
     slots = index.slots_of(state, index.drawn_rows(state, handles))
-    keep = (slots != state.rows) & is_priority(priorities)
+    keep = (slots != state.spare) & is_priority(priorities)
     return state.priorities.set(slots, priorities, keep, exponent)
 
 
@@ -79,7 +79,7 @@ def new_extras(state: ReplayState, handles: Handles, extras: PyTree, before: int
     xp, total = namespace(state.marks), len(jax.tree.leaves(extras)[0])
     slots, marks = index.around(state, index.start_rows(state, handles), before, total - before)
     offsets = xp.arange(-before, total - before, dtype=np.int32)[:, None]
-    wanted = (slots != state.rows) & (offsets < handles.usable[None])
+    wanted = (slots != state.spare) & (offsets < handles.usable[None])
     if before and handles.shift is None:  # If a start is gone, so are the rows before it.
         wanted &= (offsets >= 0) | index.same_run(marks, marks[before][None])
     # Window after window, since NumPy keeps the last of several values for one slot.

@@ -77,7 +77,7 @@ class HostReplay:
         # read or save meanwhile. Each is taken by a bare `with`, since Ctrl-C could strike inside a
         # wrapper.
         self._reading, self._saving = threading.RLock(), threading.RLock()
-        self._is_whole = True
+        self._is_intact = True
 
     def add(
         self, steps: Steps, *, priorities: ArrayLike | None = None, lanes: ArrayLike | None = None
@@ -268,7 +268,7 @@ class HostReplay:
             its_flags, given, breaks, origin = _at(rows, (flags, priorities, apart, source))
             piece = _at(rows if source is None else origin, data)
             piece = jax.tree.map(lambda x, due: x.astype(due.dtype, copy=False), piece, like)
-            if apart is None and rows.start:  # Only an add's first piece can fail to follow on.
+            if apart is None and rows.start:  # Later pieces always go on from the one before.
                 breaks = np.False_
             options = {"lanes": lanes, "priorities": given, "apart": breaks}
             _update(state, adding.append(state, piece, its_flags, exponent, **options))
@@ -313,16 +313,16 @@ class HostReplay:
             try:
                 if not replaces:
                     self._whole()
-                self._is_whole = False  # Should the change fail, what is left is never sampled.
+                self._is_intact = False  # Should the change fail, what is left is never sampled.
                 with np.errstate(all="ignore"):  # As in XLA. Weights that overflow are clipped.
                     change()
-                self._is_whole = True
+                self._is_intact = True
             finally:
                 self._saving.release()
         return True
 
     def _whole(self) -> ReplayState:
-        if not self._is_whole:
+        if not self._is_intact:
             fix = "Restore it from a checkpoint, or load steps into it."
             raise RuntimeError(f"A write to this HostReplay failed half way. {fix}")
         return self._state

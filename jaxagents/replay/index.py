@@ -40,7 +40,7 @@ class Heads(NamedTuple):
     row: Any  # The row to write next.
     held: Any  # How many steps it holds.
     written: Any  # Steps ever written, modulo 2**32.
-    mark: Any  # The newest step's.
+    mark: Any  # The mark of its newest step.
     successor: PyTree  # The `next_observation` of the last row added; zeros if that was invalid.
     place: Any  # With shared observations, the place after that successor.
 
@@ -50,7 +50,7 @@ class Heads(NamedTuple):
 class ReplayState:
     """Opaque. Lane-major, so that a window is contiguous: a slot is `lane * (rows + 1) + row`.
 
-    Each lane ends in a spare row of zeros. Padding is read from the first lane's, slot `rows`.
+    Each lane ends in a spare row of zeros. Padding is read from the first lane's.
 
     Shared observations are a ring of their own, in which each step has a place. Its successor is
     in the next place, where the next step of the run starts too if it has the same bits. A step is
@@ -66,6 +66,11 @@ class ReplayState:
     @property
     def rows(self) -> int:
         return self.marks.shape[1] - 1
+
+    @property
+    def spare(self) -> int:
+        """The slot that padding is read from."""
+        return self.rows
 
     @property
     def is_shared(self) -> bool:
@@ -136,7 +141,7 @@ def slots_of(state: ReplayState, rows: Rows) -> Any:
     row = head - 1 - rows.age
     # A row below zero has wrapped to near 2**32, and adding `rows` takes it around the ring.
     row = xp.minimum(row, row + state.rows)
-    return xp.where(rows.age < held, rows.lane * (state.rows + 1) + row, state.rows)
+    return xp.where(rows.age < held, rows.lane * (state.rows + 1) + row, state.spare)
 
 
 def around(state: ReplayState, starts: Rows, before: int, length: int) -> tuple[Any, Any]:
@@ -155,7 +160,7 @@ def flag(marks: Any, name: str) -> Any:
     return marks & (1 << BITS.index(name)) > 0
 
 
-def packed(flags: Fields) -> Any:
+def as_bits(flags: Fields) -> Any:
     return sum(x.astype(np.uint32) << BITS.index(name) for name, x in flags.items())
 
 

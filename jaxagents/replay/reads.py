@@ -222,8 +222,8 @@ def _in_runs(
 
 def _across_runs(state: ReplayState, starts: Rows, length: int, before: int) -> Steps:
     slots, marks = index.around(state, starts, before, length)
-    # What cut a run was not stored, so the step before says that the run ends.
-    marks |= index.packed({"truncated": flag(marks, "cut") & ~flag(marks, "terminated")})
+    # The gap after a cut step is not stored, so that step is marked truncated.
+    marks |= index.as_bits({"truncated": flag(marks, "cut") & ~flag(marks, "terminated")})
     return _steps(state, _only(state, flag(marks, "valid"), slots), marks)
 
 
@@ -260,7 +260,7 @@ def _frames(state: ReplayState, rows: Rows, count: int, pad: Pad) -> tuple[jax.A
     first = jnp.where(flag(marks, "follows"), 0, time).max(0, keepdims=True)
     enough = flag(marks, "is_first") | (flag(marks, "valid") & (time == 0))
     whole = (enough & (time == first)).any(0)
-    padding = jnp.take_along_axis(slots, first, 0) if pad == "edge" else state.rows
+    padding = jnp.take_along_axis(slots, first, 0) if pad == "edge" else state.spare
     return _only(state, whole[None], jnp.where(time >= first, slots, padding)).T, whole
 
 
@@ -288,12 +288,12 @@ def _field(state: ReplayState, name: str, slots: jax.Array) -> PyTree:
 def _place_of(state: ReplayState, slots: jax.Array, later: int) -> jax.Array:
     """Where the steps' shared observations are kept, or with `later=1` their successors."""
     place = (take(state.places, slots).astype(jnp.uint32) + later) % state.rows
-    return _only(state, slots != state.rows, slots - slots % (state.rows + 1) + place)
+    return _only(state, slots != state.spare, slots - slots % (state.rows + 1) + place)
 
 
 def _only(state: ReplayState, wanted: jax.Array, slots: jax.Array) -> jax.Array:
     """The `wanted` slots, and the spare one in place of the others."""
-    return _once(jnp.where(wanted, slots, state.rows))
+    return _once(jnp.where(wanted, slots, state.spare))
 
 
 def _once(x: jax.Array) -> jax.Array:

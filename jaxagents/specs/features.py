@@ -48,16 +48,10 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
     return _join(columns, batch)
 
 
-def plain_features(values: PyTree, outer_rank: int, name: str = "values") -> jax.Array:
-    """Flattens and casts every leaf, keeping its first `outer_rank` axes. It needs no spec."""
-    leaves = [(path, as_real(leaf, path)) for path, leaf in named_leaves(values, name)]
-    if outer_rank and not leaves:
-        raise ValueError(mistake(name, "an array to take the batch shape from", "none"))
-    for path, x in leaves:
-        if x.ndim < outer_rank:
-            raise ValueError(mistake(path, f"at least {outer_rank} axes", f"shape {x.shape}"))
-    batch = check_one_batch([(path, x.shape[:outer_rank]) for path, x in leaves])
-    return _join([_flat(x, outer_rank) for _, x in leaves], batch)
+def plain_features(rows: PyTree) -> jax.Array:
+    """Flattens and casts every `[N, ...]` leaf of some observations. It needs no spec."""
+    leaves = [as_real(leaf, path) for path, leaf in named_leaves(rows, "observation")]
+    return _join([_flat(x, 1) for x in leaves], leaves[0].shape[:1])
 
 
 def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:

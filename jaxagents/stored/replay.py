@@ -17,7 +17,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.rows import mask
 from jaxagents.history.fields import FLAGS
 from jaxagents.replay import adding
-from jaxagents.replay.index import Handles, Heads, packed
+from jaxagents.replay.index import Handles, Heads, as_bits
 from jaxagents.replay.priorities import Priorities
 
 Stored = dict[str, Any]
@@ -109,7 +109,7 @@ def _upgraded(fields: Stored) -> Stored:
         tree = tree and _moved(tree, (every[:, None] * (rows + 1) + source).ravel())
 
     # A lane without steps may still be in mid-episode.
-    under_way = packed(dict.fromkeys(("valid", "cut"), ~np.asarray(fields["fresh"])))
+    under_way = as_bits(dict.fromkeys(("valid", "cut"), ~np.asarray(fields["fresh"])))
     mark = np.where(held > 0, new_marks[every, row[-1]], under_way)
     if fields.get("place") is None:
         place, successor = None, _select(data.get("next_observation"), (every, row[-1]))
@@ -132,7 +132,7 @@ def _marks(fields: Stored, time: Any, lane: Any, row: Any) -> tuple[np.ndarray, 
         same = _starts_from_successor(fields["data"], flags, lane, row)
     no_step = np.zeros(bits.shape[1], np.uint32)
     marks, _ = adding.marked(no_step, runs.Flags(**flags), same, runs.preceding(cut, False))
-    return marks[1:] | packed({"cut": cut}), flags["valid"]
+    return marks[1:] | as_bits({"cut": cut}), flags["valid"]
 
 
 def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> np.ndarray:

@@ -19,7 +19,7 @@ from jaxagents._core.rows import mask, spread
 from jaxagents.targets.recurrence import Link, solve
 
 _FLAGS = ("terminated", "truncated", "valid", "active")
-_FRACTIONS = ("discount", "lambda_")
+_DECAYS = ("discount", "lambda_")
 _CLIPS = ("clip_rho", "clip_pg_rho")
 _NEVER_NEGATIVE = dict.fromkeys(_CLIPS, "To clip nothing, pass float('inf').")
 _NEVER_NEGATIVE["ratios"] = "For log-ratios, pass jnp.exp(log_ratios)."
@@ -81,7 +81,7 @@ def evaluate(
         else:
             numbers[name] = as_real(value, name)
     for name, value in numbers.items():
-        if name not in _FRACTIONS + _CLIPS or jnp.ndim(value):
+        if name not in _DECAYS + _CLIPS or jnp.ndim(value):
             check_shape(value, name, shape, "rewards")
     wrong = not_flags(*(spread(jnp.asarray(x), shape) for x in flags if is_traced(x)))
     return _evaluate(equation, static, bool(stop_gradient), method, numbers, given, wrong)
@@ -115,11 +115,11 @@ def _evaluate(
     numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
     shape = numbers["rewards"].shape
     flags = {name: spread(x, shape) for name, x in flags.items()}
-    if shape[1:] == (1,):  # Drop a last axis of size 1, which is the one XLA would vectorise.
+    if shape[1:] == (1,):  # XLA vectorises the last axis, so drop it if its size is 1.
         numbers, flags, wrong = jax.tree.map(
             lambda x: x[:, 0] if x.ndim else x, (numbers, flags, wrong)
         )
-    dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _FRACTIONS + _CLIPS))
+    dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _DECAYS + _CLIPS))
     numbers = {name: x.astype(dtype) for name, x in numbers.items()}
     if wrong is not None:
         numbers["rewards"] = spoil(wrong & flags.get("valid", True), numbers["rewards"])

@@ -17,6 +17,14 @@ def scan(iterator, length, check=True):
     return jax.lax.scan(lambda it, _: get_next(it, check=check), iterator, length=length)
 
 
+def test_refilling_the_array_changes_no_batch():
+    memory = np.ones(2**16 + 16, np.float32)
+    aligned = memory[-memory.ctypes.data % 64 // 4 :][: 2**16]  # JAX would not copy this.
+    dataset = ArrayDataset(aligned, 2**15)
+    aligned[:] = 0
+    assert [batch.min() for batch in dataset] == [1, 1]
+
+
 def test_no_tail_is_lost(x64):
     dataset = ArrayDataset(np.arange(1, 8), 3, drop_remainder=False)
     iterator, (batches, valid) = scan(dataset_iterator(dataset), 3)

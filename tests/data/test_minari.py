@@ -506,11 +506,11 @@ def test_overwriting_is_asked_for_and_all_or_nothing(data_format, root, monkeypa
 def spoil(monkeypatch, damage):
     """Calls `damage(folder)` once a draft is complete, as a disk that fails silently would."""
 
-    def flush(folder, real=draft.flush):
+    def sync(folder, real=draft.sync):
         real(folder)
         damage(folder)
 
-    monkeypatch.setattr(draft, "flush", flush)
+    monkeypatch.setattr(draft, "sync", sync)
 
 
 def swap(pattern, old, new):

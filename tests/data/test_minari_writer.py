@@ -426,3 +426,31 @@ def test_wider_rewards_may_be_appended_and_a_time_stamp_is_not_rounded_in_silenc
         ja.data.to_minari(timed, "timed-v0", **SPECS)
     with pytest.warns(UserWarning, match=r"infos\['time'\].*float32"):
         ja.data.from_minari("timed-v0", info=True)
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_arrow_rewards_keep_the_dtype_of_the_first(appends):
+    made = writer(data_format="arrow")
+    made.add(episode(2).replace(reward=np.float32([0.5, 1])))
+    if appends:
+        made.close()
+        made = writer(append=True)
+    made.add(episode(2).replace(reward=[2, 3]))
+    with pytest.raises(ValueError, match="stores rewards as float32"):
+        made.add(episode(2).replace(reward=[2**24 + 1, 0]))
+    assert [each.rewards.tolist() for each in made.close()] == [[0.5, 1], [2, 3]]
+
+
+@all_formats
+def test_an_add_that_fails_after_its_last_episode_can_be_repeated(data_format, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    steps = episode(5)
+    with writer(data_format=data_format) as made:
+        made.add(steps[:2])
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(minari.dataset.minari_storage.MinariStorage, "update_metadata", full)
+            made.add(steps[2:])
+        made.add(steps[2:])
+    assert lengths() == [5] and made.num_dropped == 0

@@ -196,6 +196,18 @@ def test_what_is_edited_in_place_is_current(holder, read, change):
     assert [run(policy)[0] for policy in policies] == [2, 2, 2]
 
 
+def test_a_value_that_only_says_where_to_write_is_current(run):
+    def policy(*_):
+        parts = [0, 0]
+        parts[slot] = 1
+        return show(parts[0])
+
+    slot = 0
+    assert run(policy) == [1, 1]
+    slot = 1
+    assert run(policy) == [0, 0]
+
+
 def test_a_rebound_variable_reaches_every_method(run):
     def policy(*_):
         return None, jnp.zeros(1, jnp.int32), value

@@ -72,7 +72,7 @@ def test_order_follows_the_spec_and_not_the_values():
 
 
 def test_one_float_leaf_costs_only_a_reshape():
-    for features in lambda x: spec_features(TensorSpec((2, 3)), x), lambda x: plain_features(x, 1):
+    for features in lambda x: spec_features(TensorSpec((2, 3)), x), plain_features:
         program = jax.make_jaxpr(features)(jnp.zeros((5, 2, 3)))
         assert [step.primitive.name for step in program.eqns] == ["reshape"]
 
@@ -128,7 +128,5 @@ def test_bad_input(spec, values, one_hot, error, message):
 def test_without_a_spec_every_leaf_is_flattened_and_cast():
     values = {"b": np.array([True, False]), "a": np.arange(8).reshape(2, 2, 2)}
     chex.assert_trees_all_equal(
-        plain_features(values, 1), jnp.array([[0.0, 1, 2, 3, 1], [4, 5, 6, 7, 0]]), strict=True
+        plain_features(values), jnp.array([[0.0, 1, 2, 3, 1], [4, 5, 6, 7, 0]]), strict=True
     )
-    with pytest.raises(ValueError, match=r"values\['b'\]: expected at least 2 axes"):
-        plain_features(values, 2)

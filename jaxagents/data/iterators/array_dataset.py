@@ -21,6 +21,7 @@ from jaxagents.data.iterators.base import (
     require_single,
 )
 from jaxagents.data.iterators.shuffling import movable_rows, permutation
+from jaxagents.history.fields import own
 
 
 @jax.tree_util.register_static
@@ -209,8 +210,9 @@ class ArrayDataset(Generic[Batch]):
             expected = f"enough rows to repeat a batch of {plan.batch_size}"
             fix = "Add rows, lower batch_size or pass drop_remainder=False."
             raise ValueError(mistake("tree", expected, plan.size, fix))
+        # On a CPU, JAX may share the memory of a NumPy array that its owner goes on to refill.
         data = jax.tree.map(
-            lambda x: jnp.asarray(x) if x.size else _Empty(x.shape[1:], x.dtype), tree
+            lambda x: jnp.asarray(own(x)) if x.size else _Empty(x.shape[1:], x.dtype), tree
         )
         key_data = jax.random.key_data(key) if key is not None and plan.size else None
         position, order, key_data = _new_epoch(plan, jnp.int32(0), None, key_data)

@@ -35,7 +35,7 @@ def past_the_end(count: Any) -> str:
     return mistake("get_next", "another batch", f"the end of the data after {count}", fix)
 
 
-def interrupted(subject: str) -> RuntimeError:
+def lost_batches(subject: str) -> RuntimeError:
     """The error for reading on where a batch may have been lost."""
     return RuntimeError(f"{subject} was interrupted, so batches may be missing. Start it again.")
 
@@ -51,7 +51,7 @@ def never_cut_short(items: Iterator[Batch]) -> Iterator[Batch]:
 
     def check() -> Any:
         if not finished:
-            raise interrupted("This loop over the data")
+            raise lost_batches("This loop over the data")
 
     # `chain` runs in C, so there is no point between the two at which an interrupt can land.
     return itertools.chain(run(), iter(check, None))

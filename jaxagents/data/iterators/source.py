@@ -13,7 +13,7 @@ import numpy as np
 from jaxagents._core.arrays import as_array, is_masked
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.types import PyTree
-from jaxagents.data.iterators.base import interrupted
+from jaxagents.data.iterators.base import lost_batches
 
 # A chunk is large enough to hide a callback's cost, and small enough to copy at each one.
 _CHUNK_BATCHES = 512
@@ -134,7 +134,7 @@ class Source:
         columns = list(zip(block, given.shapes, given.dtypes, self._paths, strict=True))
         # An interrupt from here on may drop a batch or finish a generator. So the error is set
         # first, and cleared only when all that was read has been kept.
-        self._error = interrupted("Reading the source")
+        self._error = lost_batches("Reading the source")
         try:
             for item in itertools.islice(self._items, wanted):
                 leaves, structure = jax.tree_util.tree_flatten(item)

@@ -77,7 +77,7 @@ class Draft:
             counts = {"total_episodes": self.episodes, "total_steps": self.steps}
             metadata = self._metadata | counts | {"dataset_size": size}
             (self.data / METADATA).write_text(json.dumps(metadata))
-            flush(self.data)
+            sync(self.data)
             self._read_back(metadata, first_id)
         except Exception as error:
             message = (
@@ -194,7 +194,7 @@ def require_room(folder: Path, subject: str, needed: int) -> None:
         raise OSError(errno.ENOSPC, mistake(subject, f"{needed:,} bytes free", f"{free:,}", fix))
 
 
-def flush(folder: Path) -> None:
+def sync(folder: Path) -> None:
     """Waits for the disk. Until then a write can still fail, while reading it back succeeds."""
     for parent, _, names in os.walk(folder):
         for name in names:

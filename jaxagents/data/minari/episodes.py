@@ -1,7 +1,6 @@
 """Reading a Minari data set's episodes into NumPy rows, checking each against its metadata."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -69,7 +68,7 @@ class EpisodeReader:
                     "which spreads to returns and losses. Later episodes may hold more. Replace "
                     "them, or leave such episodes out with dataset.filter_episodes."
                 )
-                warnings.warn(message, UserWarning, stacklevel=3)
+                warn(message)
                 self._warned = True
             for column, leaf in zip(columns, jax.tree.leaves(steps), strict=True):
                 column[end : end + length] = leaf

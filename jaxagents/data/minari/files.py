@@ -28,7 +28,7 @@ class Storing(NamedTuple):
     env_spec: Any
     data_format: str
     jpeg_encoding: bool
-    wide_rewards: bool  # Whether even float32 rewards are stored as float64.
+    reward_dtype: np.dtype | None  # That of the Arrow episodes that are stored already.
 
 
 def is_image(space: Any) -> bool:

@@ -1,10 +1,10 @@
 """Settling how a writer stores episodes: from its arguments, and from the set that it adds to."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 
-from jaxagents._core.errors import mistake, named_leaves
+from jaxagents._core.errors import check_choice, mistake, named_leaves
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
 from jaxagents.data.minari.files import Storing, is_image
@@ -26,9 +26,8 @@ def settle(
     existing: Any,
 ) -> Storing:
     """`existing` is the `MinariDataset` to append to, or None."""
-    if data_format not in (None, *get_args(DataFormat)):
-        expected = f"one of {get_args(DataFormat)}"
-        raise ValueError(mistake("data_format", expected, repr(data_format)))
+    if data_format is not None:
+        check_choice(data_format, "data_format", DataFormat)
     usual = ("hdf5", False)
     if existing is not None:
         usual = (existing.storage.FORMAT, existing.storage.jpeg_encoding)
@@ -49,9 +48,8 @@ def settle(
         _check_jpeg(spaces[0], "observation_spec", takes_images=True)
         # Arrow storage pads the actions to the observations' length, but forgets JPEG ones.
         _check_jpeg(spaces[1], "action_spec", takes_images=chosen == "hdf5")
-    # Minari 0.5 cannot loop over Arrow episodes whose rewards differ in dtype.
-    is_wide = bool(existing) and chosen != "hdf5" and existing[0].rewards.dtype == float
-    storing = Storing(spaces, env_spec, chosen, jpeg, is_wide)
+    reward_dtype = existing[0].rewards.dtype if existing and chosen != "hdf5" else None
+    storing = Storing(spaces, env_spec, chosen, jpeg, reward_dtype)
     if existing is not None:
         check_appendable(storing, existing)
     return storing

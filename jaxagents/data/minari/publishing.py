@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxagents._core.optional import import_optional
-from jaxagents.data.minari.draft import Draft, flush, open_hdf5, remove_folders_from, require_room
+from jaxagents.data.minari.draft import Draft, open_hdf5, remove_folders_from, require_room, sync
 from jaxagents.data.minari.files import HDF5, METADATA
 
 _LINKS = "linked_episodes"  # On an HDF5 file that we filled with links: how many it had then.
@@ -44,7 +44,7 @@ def append(draft: Draft, data: Path) -> None:
     if draft.storing.data_format == "hdf5":
         _link_episodes(draft, data, stored, staged)
     else:
-        flush(staged)
+        sync(staged)
         remove_folders_from(data, stored)  # What a killed writer left.
         for number in range(draft.episodes):
             # Linked, so that the draft stays whole until the end.
@@ -77,7 +77,7 @@ def _link_episodes(draft: Draft, data: Path, stored: int, staged: Path) -> None:
         for number in range(draft.episodes):
             index[f"episode_{stored + number}"] = link(new_part, f"episode_{number}")
         index.attrs[_LINKS] = total
-    flush(staged)
+    sync(staged)
     with open_hdf5(staged / HDF5, "r") as index:  # h5py does not report every failed write.
         last = index.get(f"episode_{total - 1}", getlink=True)
         if len(index) != total or getattr(last, "filename", None) != new_part:

@@ -1,7 +1,7 @@
 """Joining rollouts into the episodes that Minari stores, refusing what those cannot hold."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxagents._core.checks import check_like
 from jaxagents._core.errors import mistake, require_concrete
-from jaxagents._core.runs import preceding
+from jaxagents._core.runs import Flags
 from jaxagents._core.types import PyTree
 from jaxagents.data.minari.files import ARROW_STEPS, Storing
 from jaxagents.data.minari.spaces import cast_real, check_key, map_space
-from jaxagents.history.fields import Fields, reward_shape_of
+from jaxagents.history.fields import FLAGS, Fields, reward_shape_of
 from jaxagents.history.steps import Steps, checked_steps, fields_of, from_fields
 from jaxagents.replay.adding import nearly_equal
 from jaxagents.specs.bounds import within
@@ -74,8 +74,8 @@ def _plain(dtype: Any) -> np.dtype:
 class _UnderWay(NamedTuple):
     """A lane's episode that has no end flag yet."""
 
-    pieces: list[Fields]  # Empty if its start was not seen.
-    is_interrupted: bool  # A row that is not its own came next, so it may be over.
+    pieces: list[Fields]  # Empty if its start was not seen: it is then only counted, as dropped.
+    is_cut_off: bool  # A row that is not its own came next, so it may be over.
 
 
 class Joiner:
@@ -87,58 +87,65 @@ class Joiner:
     def __init__(self, storing: Storing) -> None:
         self._storing = storing
         self._specs = [from_gymnasium(space) for space in storing.spaces]
-        self._first: Fields | None = None  # The flags and info of the first rollout, with no rows.
+        self._first: Fields | None = None  # Some fields of the first rollout, with no rows.
         self._held: dict[int, _UnderWay] = {}
         self.dropped = 0
 
-    def episodes(self, fields: Fields, first_id: int) -> Iterator[Fields]:
-        """The episodes that these rows end, lane after lane.
-
-        The rows count as taken only once the iterator is exhausted, so a failure changes nothing.
-        """
+    def add(self, fields: Fields, first_id: int, write: Callable[[Iterator[Fields]], None]) -> None:
+        """Gives `write` the episodes that these rows end. If it fails, the rows are not taken."""
         has_lanes = fields["valid"].ndim == 2
         if not has_lanes:
             fields = jax.tree.map(lambda x: x[:, None], fields)
         first = self._like_first(fields)
-        held, dropped, number = dict(self._held), self.dropped, first_id
-        for lane in range(fields["valid"].shape[1]):
-            column = jax.tree.map(operator.itemgetter((slice(None), lane)), fields)
-            if lane in held and not column["valid"][:1].all():
-                held[lane] = held[lane]._replace(is_interrupted=True)
-            for rows in _runs(column):
-                name = f"episode {number} (from row {rows[0]}{f' of lane {lane}' * has_lanes})"
-                piece, before = self._piece(column, rows, name), held.pop(lane, None)
-                marked = column["is_first"] is not None and column["is_first"][rows[0]]
-                starts = marked or column["is_first"] is None
-                if before and not marked and _goes_on(before.pieces, piece):
-                    pieces = before.pieces and [*before.pieces, piece]
-                else:
-                    pieces = [piece] if starts else []
-                    if before and before.pieces and before.is_interrupted:
-                        yield _joined(before.pieces)
+        reward_dtype = self._reward_dtype(first["reward"].dtype, fields["reward"].dtype)
+        held, dropped = dict(self._held), self.dropped
+
+        def episodes() -> Iterator[Fields]:
+            nonlocal dropped
+            number = first_id
+            for lane in range(fields["valid"].shape[1]):
+                column = jax.tree.map(operator.itemgetter((slice(None), lane)), fields)
+                flags = Flags(*(column[name] for name in FLAGS))
+                if lane in held and not flags.valid[:1].all():
+                    held[lane] = held[lane]._replace(is_cut_off=True)
+                for rows in _runs(flags):
+                    name = f"episode {number} (from row {rows[0]}{f' of lane {lane}' * has_lanes})"
+                    piece = self._piece(column, rows, name, reward_dtype)
+                    is_first = None if flags.is_first is None else bool(flags.is_first[rows[0]])
+                    before = held.pop(lane, None)
+                    if before and not is_first and _goes_on(before.pieces, piece):
+                        pieces = [*before.pieces, piece] if before.pieces else []
+                    else:
+                        # Without `is_first`, a run that goes on from nothing counts as a start.
+                        pieces = [] if is_first is False else [piece]
+                        if before and before.pieces and before.is_cut_off:
+                            yield _joined(before.pieces)
+                            number += 1
+                        elif before and pieces:  # Otherwise both count as one, at this run's end.
+                            dropped += 1
+                    self._check_length(pieces, name)
+                    if not (piece["terminations"][-1] or piece["truncations"][-1]):
+                        held[lane] = _UnderWay(pieces, rows[-1] < len(flags.valid) - 1)
+                    elif pieces:
+                        yield _joined(pieces)
                         number += 1
-                    elif before and starts:  # Otherwise it is counted with the rest, at its end.
+                    else:
                         dropped += 1
-                self._check_length(pieces, name)
-                if not (piece["terminations"][-1] or piece["truncations"][-1]):
-                    held[lane] = _UnderWay(pieces, rows[-1] < len(column["valid"]) - 1)
-                elif pieces:
-                    yield _joined(pieces)
-                    number += 1
-                else:
-                    dropped += 1
+
+        write(episodes())
         self._first, self._held, self.dropped = first, held, dropped
 
-    def interrupted(self) -> list[Fields]:
+    def cut_off(self) -> list[Fields]:
         """The held episodes that are over, should no more steps come."""
-        return [_joined(x.pieces) for x in self._held.values() if x.pieces and x.is_interrupted]
+        return [_joined(x.pieces) for x in self._held.values() if x.pieces and x.is_cut_off]
 
     def drop_held(self, stored: int = 0) -> None:
         """Gives up on the held episodes, of which this many were stored."""
         self._held, self.dropped = {}, self.dropped + len(self._held) - stored
 
     def _like_first(self, fields: Fields) -> Fields:
-        given = jax.tree.map(lambda x: x[:0].copy(), {k: fields[k] for k in ("valid", "info")})
+        kept = {name: fields[name] for name in ("valid", "reward", "info")}
+        given = jax.tree.map(lambda x: x[:0].copy(), kept)
         first = self._first or given
         lanes, due = given["valid"].shape[1], first["valid"].shape[1]
         if lanes != due:
@@ -147,39 +154,43 @@ class Joiner:
         check_like(given["info"], "steps.info", first["info"], "the first steps'", outer_rank=2)
         return first
 
+    def _reward_dtype(self, first: np.dtype, given: np.dtype) -> np.dtype:
+        """Minari 0.5 cannot loop over Arrow episodes whose rewards differ in dtype."""
+        if self._storing.data_format != "hdf5":
+            if self._storing.reward_dtype is not None:
+                return self._storing.reward_dtype
+            given = first
+        return given if given == np.float32 else np.dtype(np.float64)
+
     def _check_length(self, pieces: list[Fields], name: str) -> None:
         data_format = self._storing.data_format
         if data_format != "hdf5" and (size := sum(len(x["rewards"]) for x in pieces)) > ARROW_STEPS:
             fix = f"Minari 0.5 misreads longer {data_format} episodes: pass data_format='hdf5'."
             raise ValueError(mistake(name, f"at most {ARROW_STEPS:,} steps", size, fix))
 
-    def _piece(self, column: Fields, rows: np.ndarray, name: str) -> Fields:
+    def _piece(self, column: Fields, rows: np.ndarray, name: str, reward_dtype: Any) -> Fields:
         """A checked copy of these rows, in the dtypes of the spaces."""
         run = jax.tree.map(lambda x: x[rows], column)
         observation_space, action_space = self._storing.spaces
         observations = self._specs[0], run["observation"], run["next_observation"]
         actions = self._specs[1], run["action"]
-        is_narrow = run["reward"].dtype == np.float32 and not self._storing.wide_rewards
-        reward_dtype = np.float32 if is_narrow else np.float64
+        fix = f"This data set stores rewards as {reward_dtype}: cast them to that."
         return {
             "observations": map_space(
                 _with_final, observation_space, f"{name}: observation", *observations
             ),
             "actions": map_space(_in_space, action_space, f"{name}: action", *actions),
-            "rewards": cast_real(run["reward"], reward_dtype, f"{name}: reward", "Rescale it."),
+            "rewards": cast_real(run["reward"], reward_dtype, f"{name}: reward", fix),
             "terminations": run["terminated"],
             "truncations": run["truncated"],
             "infos": run["info"],
         }
 
 
-def _runs(column: Fields) -> list[np.ndarray]:
+def _runs(flags: Flags) -> list[np.ndarray]:
     """The rows of each of one lane's runs."""
-    rows = np.flatnonzero(column["valid"])
-    opens = preceding(column["terminated"] | column["truncated"] | ~column["valid"], False)[rows]
-    if column["is_first"] is not None:
-        opens |= column["is_first"][rows]
-    return [part for part in np.split(rows, np.flatnonzero(opens)) if len(part)]
+    rows = np.flatnonzero(flags.valid)
+    return np.split(rows, np.flatnonzero(flags.starts[rows]))[1:]
 
 
 def _goes_on(pieces: list[Fields], later: Fields) -> bool:

@@ -137,7 +137,7 @@ class MinariWriter:
         self._close()
 
     def _add(self, steps: Steps) -> None:
-        self._write(self._joiner.episodes(fields_of(steps), self.num_episodes))
+        self._joiner.add(fields_of(steps), self.num_episodes, self._write)
 
     def _write(self, episodes: Iterator[Fields]) -> None:
         if self._draft is None:
@@ -155,7 +155,7 @@ class MinariWriter:
     def _close(self) -> None:
         self._is_closed = True
         try:
-            if last := self._joiner.interrupted():
+            if last := self._joiner.cut_off():
                 self._write(iter(last))
             self._joiner.drop_held(len(last))
             self.flush()

@@ -153,7 +153,7 @@ def _step(
     at_limit: Any = None,
     _: None = None,
 ) -> Any:
-    # An end from outside joins just above the suite's own time limit, if there is one.
+    # The collector's time limit is applied just outside the first EpisodeWrapper, if any.
     timed = (i for i, x in enumerate(wrappers) if is_a(x, "brax", "EpisodeWrapper"))
     seam, core = next(timed, len(wrappers)), _with_model(core, attribute, model)
     outer, inner = partial(_stack, wrappers[:seam]), partial(_stack, wrappers[seam:])

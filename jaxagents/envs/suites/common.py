@@ -69,7 +69,7 @@ def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
 
 
 def beneath(env: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
-    """A copy in which these `methods` replace those of the suite's class with one of these `names`.
+    """A copy where `methods` replace those of its suite's base class, found by `names`.
 
     A subclass's overrides still run, and reach them through `super`.
     """

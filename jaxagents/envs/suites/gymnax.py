@@ -80,7 +80,7 @@ def adapt(env: Any) -> Env:
 
 
 def _may_carry_state(core: Any, state: PyTree, params: PyTree, action_spec: PyTree) -> bool:
-    """Whether an overridden `step` gives another state than gymnax's own, as over an end it may."""
+    """Whether an overridden `step` or an inner environment may keep state across an end."""
     if not overrides(core, "step", "gymnax") or not is_a(core, "gymnax", "Environment"):
         return bool(_inner_envs(core))
     stock = common.stock_class(core, "gymnax", ("Environment",))

@@ -22,7 +22,7 @@ def _is_usual(holds: np.ndarray) -> bool:
 
 
 def refuse_blank_first_rows(columns: Fields, first: np.ndarray) -> None:
-    """Read as it is, such a log would pair each observation with the action before it."""
+    """Refuses a log whose episodes all open with a blank action or reward: it is a row out."""
     column: Column
     for column in jax.tree.leaves((columns["action"], columns["reward"])):
         blank = column.missing()
@@ -32,7 +32,7 @@ def refuse_blank_first_rows(columns: Fields, first: np.ndarray) -> None:
 
 
 def warn_of_dummy_first_rows(fields: Fields, first: np.ndarray) -> None:
-    """The same layout with zeros for blanks. Only continuous actions are seldom zero by chance."""
+    """Warns if only the episodes' first rows have all-zero float actions, and no reward."""
     actions = jax.tree.leaves(fields["action"])
     if not actions or any(x.dtype.kind != "f" or x[first].any() for x in actions):
         return

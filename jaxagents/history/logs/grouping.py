@@ -34,7 +34,7 @@ def by_starts(starts: np.ndarray) -> Grouping:
 
 
 def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Grouping:
-    """`with_closing_rows`: each episode ends in a row that is no step, and may not be counted."""
+    """With closing rows, the lengths may count each episode's closing row or leave it out."""
     lengths = as_vector(Column(value, "lengths").numbers(allow_nan=False), "lengths")
     if (wrong := np.flatnonzero((lengths < 0) | (lengths != np.floor(lengths)))).size:
         expected = "a whole number of steps"
@@ -105,7 +105,7 @@ def _labels(value: Any) -> list[Any] | None:
 
 
 def _counts_up(labels: Sequence[Any]) -> bool:
-    """Then sorting them, as pandas' groupby does, has moved nothing."""
+    """Whether the labels are ascending ints, which pandas' groupby leaves in their order."""
     return all(isinstance(x, int | np.integer) for x in labels) and list(labels) == sorted(labels)
 
 

@@ -11,13 +11,12 @@ from jaxagents._core.checks import check_leading
 from jaxagents._core.chunks import take
 from jaxagents._core.errors import mistake, require_concrete, warn
 from jaxagents._core.types import PyTree
-from jaxagents.history.fields import Fields, as_columns, check_successors
+from jaxagents.history.fields import TREES, Fields, as_columns, check_successors
 from jaxagents.history.logs import doubts, grouping
 from jaxagents.history.logs.cells import Column, as_vector
 from jaxagents.history.logs.grouping import OTHER_COLUMNS, Grouping
 
 _END_FLAGS = ("terminated", "truncated")
-_TREES = ("observation", "action", "next_observation", "extras", "info")
 
 
 def from_columns(
@@ -142,7 +141,7 @@ def _as_columns(tree: PyTree, name: str, size: int, convert: Any) -> PyTree:
 
 
 def _count_rows(given: Fields, dividers: Fields) -> int:
-    """The length of a log that has no rewards. Its observations may be more, so come last."""
+    """Counts the rows of a log with no rewards. It ignores observations, which may be more."""
 
     def length(value: Any, _: str) -> int:
         is_column: bool = np.iterable(value)  # A scalar is refused later, by name.
@@ -167,7 +166,7 @@ def _columns(given: Fields, dividers: Fields, reward_axes: int) -> Fields:
         if (found := len(as_vector(columns[name].cells, name))) != size:
             fix = "Pass flags, not indices."
             raise ValueError(mistake(name, f"{size} flags, like {OTHER_COLUMNS}", found, fix))
-    for name in _TREES:
+    for name in TREES:
         columns[name] = _as_columns(given[name], name, size, Column)
         if name != "observation":
             cells = jax.tree.map(lambda column: column.cells, columns[name])
@@ -214,7 +213,7 @@ def _first_rows(episodes: Grouping) -> np.ndarray:
 
 
 def _closing_rows(columns: Fields, blank: np.ndarray, done: np.ndarray) -> np.ndarray:
-    """Finds them in a log without dividers: by a blank reward or, if there is none, by a flag."""
+    """Marks the closing rows: those with a blank reward or, if none is blank, an end flag."""
     if blank[0] and not blank[-1]:
         doubts.refuse_blank_first_rows(columns, np.zeros(1, int))
     # The step before a closing row may be flagged as well.
