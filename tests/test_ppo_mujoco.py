@@ -23,7 +23,9 @@ def recorded_hopper(log):
             return result
 
     # ClipAction takes any action, so the log has each draw as it was before clipping.
-    return Recorded(gymnasium.wrappers.ClipAction(gymnasium.make("Hopper-v5", max_episode_steps=18)))
+    return Recorded(
+        gymnasium.wrappers.ClipAction(gymnasium.make("Hopper-v5", max_episode_steps=18))
+    )
 
 
 def judge(torch, weights, inputs, actions):

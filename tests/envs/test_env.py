@@ -71,6 +71,25 @@ def test_restarts_and_repeats_follow_a_plain_loop(resets, repeat, limit):
         np.testing.assert_array_equal(found[:, lane], [next(rows) for _ in range(8)])
 
 
+def test_a_repeat_stops_at_the_environments_own_time_limit():
+    def timed(*args):
+        state, seen, reward, ends, _, info = step(*args)
+        return state, seen, reward, False, ends, info
+
+    steps = rollout(ENV.replace(step=timed), action_repeat=2)
+    assert steps.next_observation[:4, 1].tolist() == [12, 14, 15, 22]
+    assert steps.truncated[:4, 1].tolist() == [False, False, True, False]
+
+
+def test_a_restart_draws_apart_from_the_step_that_ended():
+    def draw(key, *_):
+        return 0, jax.random.uniform(key)
+
+    env = ja.envs.Env(draw, lambda *args: (*draw(*args), 0.0, True, False, {}), SPEC)
+    steps = rollout(env, policy=lambda *_: (None, jnp.int32(LENGTHS), None))
+    assert len({*steps.observation.ravel(), *steps.next_observation.ravel()}) == 2 * 8 * 3
+
+
 def test_an_envs_own_repeat_and_limit_are_defaults():
     env = ENV.replace(action_repeat=2, time_limit=3)
     assert rollout(env).next_observation[:3, 2].tolist() == [12, 14, 22]

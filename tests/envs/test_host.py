@@ -10,6 +10,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents.envs.base import BaseCollector, CollectorState
+from jaxagents.envs.outcome import steps_from
 from tests.envs import ways
 
 gymnasium = pytest.importorskip("gymnasium")
@@ -335,6 +336,45 @@ def test_no_filler_follows_an_end_that_only_a_wrapper_makes(way):
     assert steps.valid[:, 0].tolist() == [1, 1, 1, 0, 1]
     assert steps.terminated[:, 0].tolist() == [1, 0, 1, 0, 1]
     assert steps.is_first[:, 0].tolist() == [1, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("way", ways.WAYS[:2])
+def test_filler_holds_no_result(way):
+    def from_one(env):
+        shifted = lambda seen: {"t": seen["t"] + 1}  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(env, shifted, None)
+
+    steps = run(Sync([lambda: from_one(Copying())]), 5, way, info_fn=lambda info: info["t"])
+    assert steps.valid[:, 0].tolist() == [1, 1, 1, 0, 1]
+    assert steps.next_observation["t"].ravel().tolist() == [2, 3, 4, 0, 2]
+    assert steps.info[:, 0].tolist() == [1, 2, 3, 0, 1]
+
+
+def test_a_row_that_was_forecast_as_filler_but_is_real_starts_an_episode():
+    """ALE's forecast can be wrong either way. Lane 1 is in mid-episode."""
+    never = np.zeros((2, 2), bool)
+    start = ja.envs.TimeStep(None, never[0], np.array([False, True]), None, np.zeros(2), None)
+    rows = {"reward": np.zeros((2, 2)), "terminated": never, "truncated": never, "valid": ~never}
+    assert steps_from(start, rows).is_first.tolist() == [[True, False], [False, False]]
+
+
+def test_each_repeated_step_gets_the_action_as_it_was_chosen():
+    class Spending(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Box(-9, 9, (1,))
+
+        def reset(self, seed=None, options=None):
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            reward = float(action[0])
+            action[:] = 0
+            return np.zeros(1, np.float32), reward, False, False, {}
+
+    collector = ja.envs.make_collector(Spending(), action_repeat=3)
+    steps = collector.collect(
+        collector.init(KEY), lambda *_: (None, jnp.ones((1, 1)), None), None, 1
+    )
+    assert steps[2].reward.item() == 3
 
 
 def test_what_is_wrong_from_the_first_step_is_named():

@@ -282,6 +282,19 @@ def test_what_follows_a_running_program_waits_for_it(then):
     assert seen(steps) == list(range(20, 40))
 
 
+def test_an_eager_call_does_not_overtake_a_program_on_another_device():
+    _, collector, state = started()
+    program = jax.jit(lambda state, weight: collector.collect(state, scaled, weight, 20)[2])
+    collector.collect(state, still, None, 1)
+    for _ in range(2):  # The second time, nothing is left to compile.
+        state = collector.init(KEY)
+        with jax.default_device(jax.devices("cpu")[1]):
+            steps = program(*late(jax.device_put(state, jax.devices("cpu")[1])))
+        with pytest.raises(ValueError, match="moved on"):
+            collector.collect(state, still, None, 1)
+        assert seen(steps) == list(range(20))
+
+
 @traced_ways
 def test_an_init_on_another_thread_stops_a_program(way):
     under_way = threading.Event()

@@ -119,8 +119,17 @@ def test_gradients_flow_through_resets():
     np.testing.assert_allclose(run("lazy"), rollout("eager")[0].reward.sum(), rtol=1e-4)
 
 
+@pytest.fixture
+def uncached():
+    """From its persistent cache, JAX 0.10 may run a CPU's collectives in any order, and hang."""
+    before = jax.config.jax_persistent_cache_min_compile_time_secs
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
+    yield
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", before)
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.usefixtures("on_cpu", "uncached")
 def test_sharded_lanes(platform):
     mesh = jax.make_mesh(
         (4,), ("lanes",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")

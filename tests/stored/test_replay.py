@@ -68,6 +68,23 @@ def test_it_holds_what_it_held_and_goes_on_as_a_new_one(name, form):
     assert {x for x in due if x % 3 == 1 or name != "plain_wrapped"} <= set(found)
 
 
+@pytest.mark.parametrize("name", [name for name in write_replays.CASES if "empty" not in name])
+def test_each_lane_knows_what_came_after_its_last_step(name):
+    """Lane 2 stopped in mid-episode, at a gap. Its next step starts from its last successor."""
+    buffer, length = buffer_of(name), write_replays.CASES[name][2]
+    later = played(length, length + 1)
+    seen = later.observation["x"].at[0, 2].set(played(4, 5).next_observation["x"][0, 2])
+    successor, valid = {"x": seen + 1.0}, np.ones((1, 3), bool)
+    later = later.replace(
+        observation={"x": seen}, reward=seen, next_observation=successor, valid=valid, is_first=None
+    )
+    found, due = (
+        {tuple(row) for row in contents(buffer, buffer.add(state, later))["rows"].tolist()}
+        for state in (migrated("pickle")[name], filled(name))
+    )
+    assert found <= due and any(row[0] == 3 * length + 3 for row in found)
+
+
 @each_form
 def test_a_batch_of_states_and_a_host_replays_open(form):
     states = migrated(form)
