@@ -104,18 +104,19 @@ def results(agent: str, names: list[str], folder: Path) -> dict[str, list[Any]]:
 
 
 def draw(runs: dict[str, list[Any]]) -> None:
-    figure = Figure((10, 3.2), layout="constrained")
+    figure = Figure((10, 3.6), layout="constrained")
     for axes, (env, (mean, deviation)) in zip(
         figure.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True
     ):
-        axes.axhspan(mean - deviation, mean + deviation, color="0.85", label="CleanRL's last score")
+        axes.axhspan(mean - deviation, mean + deviation, color="0.85", label="CleanRL's final")
         for seed, run in enumerate(runs[env]):
             curve = np.convolve(run["returns"], np.full(EPISODES, 1 / EPISODES), "valid")
             axes.plot(run["ends"][EPISODES - 1 :] / 1e6, curve, label=f"seed {seed}")
         axes.set(title=env, xlabel="million steps", xlim=(0, 1))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set(ylabel=f"mean return of the last {EPISODES} episodes")
-    figure.axes[0].legend(frameon=False)
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(PICTURE, dpi=100)
 
 

@@ -31,26 +31,39 @@ def filled(**options):
     return replay
 
 
-def test_no_batch_is_torn_while_another_thread_adds(tmp_path):
+def test_no_batch_snapshot_or_state_is_torn_while_another_thread_adds(tmp_path):
     # Wide frames, since NumPy lets other threads run while it copies those.
     replay = ja.HostReplay(BUFFER, frames(0, 3, 20_000), directory=tmp_path)
+    other = ja.HostReplay(BUFFER, frames(0, 3, 20_000))
     replay.add(frames(0, 3, 20_000))
-    stop, newest = threading.Event(), set()
+    stop = threading.Event()
 
     def add():
         for start in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(3, 3)):
             replay.add(frames(start, 3, 20_000))
 
+    def newest_in_a_batch():
+        b = jax.device_get(replay.sample_transitions(KEY, 16, discount=0.5))
+        replay.set_priorities(b.indices, np.ones(16))
+        assert b.valid.all() and (b.reward == b.action).all()
+        assert (b.action == b.observation.T).all()
+        assert (b.action + 1 == b.next_observation.T).all()
+        return b.action.max()
+
+    def newest_in_a_copy():
+        other.state = replay.state
+        assert_whole(other)
+        replay.save(tmp_path / "replay")
+        other.restore(tmp_path / "replay")
+        return assert_whole(other)
+
     with ThreadPoolExecutor(1) as pool:
         adding = pool.submit(add)
         try:
-            while len(newest) < 100 and not adding.done():
-                b = jax.device_get(replay.sample_transitions(KEY, 16, discount=0.5))
-                replay.set_priorities(b.indices, np.ones(16))
-                assert b.valid.all() and (b.reward == b.action).all()
-                assert (b.action == b.observation.T).all()
-                assert (b.action + 1 == b.next_observation.T).all()
-                newest.add(b.action.max())
+            for check, times in ((newest_in_a_batch, 100), (newest_in_a_copy, 20)):
+                newest = set()
+                while len(newest) < times and not adding.done():
+                    newest.add(check())
         finally:
             stop.set()
         adding.result()

@@ -1,10 +1,8 @@
 """`HostReplay.save` and `restore`: the last good snapshot always opens whole."""
 
 import contextlib
-import itertools
 import subprocess
 import sys
-import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -59,28 +57,6 @@ def test_a_restored_replay_goes_on_as_the_saved_one(shared, tmp_path, monkeypatc
         *(x.sample_transitions(KEY, 16, discount=0.5) for x in (saved, restored))
     )
     assert [x.name for x in Path("new").iterdir()] == ["replay [1]"]
-
-
-def test_no_snapshot_or_state_is_torn_while_another_thread_adds(tmp_path):
-    # Wide frames, since NumPy lets other threads run while it copies those.
-    replay, other, stop, newest = make(3, 20_000), make(0, 20_000), threading.Event(), set()
-
-    def add():
-        for start in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(3, 3)):
-            replay.add(frames(start, 3, 20_000))
-
-    with ThreadPoolExecutor(1) as pool:
-        adding = pool.submit(add)
-        try:
-            while len(newest) < 20 and not adding.done():
-                replay.save(tmp_path / "replay")
-                other.restore(tmp_path / "replay")
-                newest.add(assert_whole(other))
-                other.state = replay.state
-                assert_whole(other)
-        finally:
-            stop.set()
-        adding.result()
 
 
 def test_sampling_goes_on_while_a_save_holds_up_an_add(tmp_path, monkeypatch):
