@@ -11,10 +11,15 @@ ROW = r"^\| ([^|]+) \| [\d.]+ m?s \| ([\d.]+)\N{MULTIPLICATION SIGN} ([^|]+) \|"
 if __name__ == "__main__":
     rows = re.findall(ROW, (DOCS / "benchmarks.md").read_text(), re.MULTILINE)[::-1]
     axes = Figure((7, 7.5), layout="constrained").subplots()
-    bars = axes.barh([name for name, _, _ in rows], [float(ratio) for _, ratio, _ in rows])
-    axes.bar_label(bars, [f"{ratio}x {peer}" for _, ratio, peer in rows], padding=12)
+    ratios = [float(ratio) for _, ratio, _ in rows]
+    # Bars start at 1 on a log scale, so that a loss shows as plainly as a win.
+    colours = ["C0" if ratio >= 1 else "C3" for ratio in ratios]
+    bars = axes.barh([name for name, _, _ in rows], [x - 1 for x in ratios], left=1, color=colours)
+    for bar, (_, ratio, peer) in zip(bars, rows, strict=True):
+        place = 1.1 * max(float(ratio), 1), bar.get_center()[1]
+        axes.text(*place, f"{ratio}x {peer}", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.5)  # Room for the labels.
-    axes.set(xlabel="speed over the fastest peer, on two CPU cores")
+    axes.set(xscale="log", xlim=(0.15, 300), xlabel="speed over the fastest peer, on two CPU cores")
+    axes.set_xticks([0.2, 0.5, 1, 2, 5, 10, 20], ["0.2", "0.5", "1", "2", "5", "10", "20"])
     axes.spines[["top", "right"]].set_visible(False)
     axes.figure.savefig(DOCS / "speed.png", dpi=100)
