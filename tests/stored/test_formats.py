@@ -13,7 +13,7 @@ import pytest
 
 import jaxagents as ja
 from jaxagents import specs
-from tests.stored import cases
+from tests.stored import cases, collectors
 from tests.stored.cases import CASES
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -150,3 +150,25 @@ def test_pickled_jax_collectors_of_format_2_go_on():
     for collector, name in zip(collectors, ["collector_state", "gymnax_state"], strict=True):
         state = pickle.loads((folder / "pickles" / f"{name}.pickle").read_bytes())
         check(cases.arrays(cases.collect(collector, state)), folder, f"{name} results", 1e-5)
+
+
+def in_its_suite(make):
+    is_quick = make.__name__ in ("own", "gymnax", "gymnasium", "dm_env")
+    return pytest.param(make, id=make.__name__, marks=[] if is_quick else [pytest.mark.suites])
+
+
+def imported(make):
+    if make is not collectors.own:
+        pytest.importorskip(make.__name__)
+    return make
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("folder", NEW_LAYOUTS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("make", map(in_its_suite, collectors.COMPILED + collectors.ON_THE_HOST))
+def test_a_pickled_collector_of_each_suite_goes_on(folder, make):
+    path = folder / "collectors" / f"{imported(make).__name__}.pickle"
+    run, due = pickle.loads(path.read_bytes())
+    collector, state = pickle.loads(pickle.dumps(pickle.loads(run)))  # It can be stored again.
+    for found, x in zip(collectors.go_on(collector, state)[1], due, strict=True):
+        np.testing.assert_allclose(found, x, atol=1e-5, strict=True)
