@@ -4,10 +4,9 @@ from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.collector import Collector
 from jaxagents.envs.env import Env
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.making import adapt, make_collector
+from jaxagents.envs.making import GymnaxCollector, adapt, make_collector
 from jaxagents.envs.policy import Policy, TimeStep
 from jaxagents.envs.suites.gymnasium import GymnasiumCollector
-from jaxagents.envs.suites.gymnax import GymnaxCollector
 
 __all__ = [
     "BaseCollector",

@@ -53,6 +53,8 @@ class Collector(BaseCollector):
     [[3.0, 6.0]]
     """
 
+    _made_anew: tuple[str, ...] = ("_loops",)  # What a pickle leaves out.
+
     def __init__(
         self,
         reset: Reset,
@@ -168,22 +170,7 @@ class Collector(BaseCollector):
         return partial(programs.of, functions)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_loops"}
-
-
-class EnvCollector(Collector):
-    """A `Collector` of an `Env`, which gives the `options` their defaults."""
-
-    def __init__(self, env: Env, num_envs: int, **options: Any) -> None:
-        if options.get("action_spec") is None:
-            options["action_spec"] = env.action_spec
-        if options.get("action_repeat") is None:
-            options["action_repeat"] = env.action_repeat
-        if env.time_limit is not None:
-            repeat = static_int(options["action_repeat"], "action_repeat", 1)
-            options.setdefault("max_episode_steps", -(-env.time_limit // repeat))
-        super().__init__(env.reset, env.step, num_envs, **options)
-        self._env, self.agents = env.replace(action_spec=self.action_spec), env.agents
+        return {name: x for name, x in vars(self).items() if name not in self._made_anew}
 
 
 class _Loops:

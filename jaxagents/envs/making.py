@@ -1,13 +1,14 @@
 """`adapt` and `make_collector`: telling an environment's suite by its class."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
-from jaxagents._core.errors import check_choice, mistake
+from jaxagents._core.errors import check_choice, mistake, static_int
 from jaxagents._core.types import PyTree
 from jaxagents.envs import host_making
 from jaxagents.envs.base import BaseCollector
-from jaxagents.envs.collector import EnvCollector
+from jaxagents.envs.collector import Collector
 from jaxagents.envs.env import Env
 from jaxagents.envs.resets import Resets
 from jaxagents.envs.suites import brax, craftax, gymnax, jaxmarl, jumanji, pgx, playground
@@ -87,9 +88,53 @@ def make_collector(
         fix = "Pass it: make_collector(env, 64)."
         raise TypeError(mistake("num_envs", "how many lanes to run", None, fix))
     options.setdefault("resets", "auto")
-    if suite is gymnax:
-        return gymnax.GymnaxCollector(env, num_envs, **options)
-    return EnvCollector(adapt(env), num_envs, **options)
+    return (GymnaxCollector if suite is gymnax else EnvCollector)(env, num_envs, **options)
+
+
+class EnvCollector(Collector):
+    """A `Collector` of whatever `adapt` takes, which gives the `options` their defaults.
+
+    A pickle holds the environment as the user gave it, so it names nothing of an adapter's.
+    """
+
+    _made_anew = ("_loops", "_env")
+
+    def __init__(self, env: Any, num_envs: int, **options: Any) -> None:
+        self._given, env = env, adapt(env)
+        if options.get("action_spec") is None:
+            options["action_spec"] = env.action_spec
+        if options.get("action_repeat") is None:
+            options["action_repeat"] = env.action_repeat
+        if env.time_limit is not None:
+            repeat = static_int(options["action_repeat"], "action_repeat", 1)
+            options.setdefault("max_episode_steps", -(-env.time_limit // repeat))
+        super().__init__(env.reset, env.step, num_envs, **options)
+        self._env, self.agents = env.replace(action_spec=self.action_spec), env.agents
+
+    @cached_property
+    def _env(self) -> Env:  # type: ignore[override]
+        return adapt(self._given).replace(action_spec=self.action_spec)
+
+
+class GymnaxCollector(EnvCollector):
+    """A `Collector` for a gymnax 1.x environment, wrapped or not.
+
+    The specs, and `init` without `env_params`, use the environment's default parameters. The other
+    `options` are those of `Collector`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        num_envs: int,
+        *,
+        info_fn: Callable[[Any], PyTree] | None = None,
+        **options: Any,
+    ) -> None:
+        if _suite_of(env) is not gymnax:
+            fix = "Unpack it: env, params = gymnax.make(name)."
+            raise TypeError(mistake("env", "a gymnax environment", type(env).__name__, fix))
+        super().__init__(env, num_envs, info_fn=info_fn, **options)
 
 
 def _suite_of(env: Any) -> Any:

@@ -28,9 +28,14 @@ def upgrade_host(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade(fields: dict[str, Any]) -> dict[str, Any]:
-    """In format 2, a JAX collector held its adapter's functions and not an `Env`."""
-    if "_options" in fields:
-        return fields
+    """Until format 4, a JAX collector held its adapter, and not the user's environment."""
+    if "_options" not in fields:
+        fields = _with_env(fields)
+    return {"_given": fields.get("_env")} | fields
+
+
+def _with_env(fields: dict[str, Any]) -> dict[str, Any]:
+    """In format 2, it held its adapter's functions and not an `Env`."""
     old = fields["_env"]
     suites = _suites_env(old.reset)
     env = Env(old.reset, old.step, fields["action_spec"]) if suites is None else adapt(suites)

@@ -30,7 +30,7 @@ _MOVED = {
     "data.ring": {"data": "ReplayState"},
     "data.shuffling": {"data": "minibatches"},
     "envs.compiled_loop": {"envs": "CollectorState"},
-    "envs.collector": {"envs": "CollectorState"},
+    "envs.collector": {"envs": "CollectorState", "envs.making": "EnvCollector"},
     "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
     "envs.gymnax_collector": {"envs": "GymnaxCollector"},
     "history.packed": {

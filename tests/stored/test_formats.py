@@ -172,3 +172,13 @@ def test_a_pickled_collector_of_each_suite_goes_on(folder, make):
     collector, state = pickle.loads(pickle.dumps(pickle.loads(run)))  # It can be stored again.
     for found, x in zip(collectors.go_on(collector, state)[1], due, strict=True):
         np.testing.assert_allclose(found, x, atol=1e-5, strict=True)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("make", map(in_its_suite, collectors.COMPILED[1:]))
+def test_a_jax_collector_pickles_as_its_arguments(make):
+    collector = imported(make)()
+    stored = pickle.dumps(collector)
+    assert not re.search(rb"jaxagents\.envs\.(suites|env)", stored)
+    shapes = [jax.eval_shape(x.init, jax.random.key(0)) for x in (collector, pickle.loads(stored))]
+    assert jax.tree.leaves(shapes[0]) == jax.tree.leaves(shapes[1])

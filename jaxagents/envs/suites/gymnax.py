@@ -1,6 +1,5 @@
 """gymnax 1.x. It goes through gymnax's own `step`, so that wrappers and overrides apply."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,37 +12,15 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import outside_any_trace
-from jaxagents.envs.collector import EnvCollector
 from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.suites import common
 from jaxagents.envs.suites.common import OWN_ENV, is_a, names_of, overrides
-
-
-class GymnaxCollector(EnvCollector):
-    """A `Collector` for a gymnax 1.x environment, wrapped or not.
-
-    The specs, and `init` without `env_params`, use the environment's default parameters. The other
-    `options` are those of `Collector`.
-    """
-
-    def __init__(
-        self,
-        env: Any,
-        num_envs: int,
-        *,
-        info_fn: Callable[[Any], PyTree] | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(adapt(env), num_envs, info_fn=info_fn, **options)
 
 
 def adapt(env: Any) -> Env:
     if is_a(env, "gymnax", "GymnaxToDmEnvWrapper", "GymnaxToBraxWrapper"):
         fix = "It hides the final observation. Pass the environment inside it."
         raise TypeError(mistake("env", "gymnax's own interface", type(env).__name__, fix))
-    if not hasattr(env, "default_params"):
-        fix = "Unpack it: env, params = gymnax.make(name)."
-        raise TypeError(mistake("env", "a gymnax environment", type(env).__name__, fix))
     *wrappers, core = stack = common.layers(env, "_env", lambda x: is_a(x, "gymnax", "Environment"))
     if is_a(core, "craftax", "EnvironmentAutoReset", "EnvironmentNoAutoReset"):
         found, fix = f"Craftax inside the wrapper {names_of(wrappers)}", "Pass it bare."
