@@ -54,7 +54,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
 
 
 def docstrings_with_examples():
-    """Read from the source: doctest's own search misses what is published under another module."""
     for path in sorted(ROOT.glob("jaxagents/**/*.py")):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         for node in ast.walk(ast.parse(path.read_text())):

@@ -186,3 +186,9 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a back end has start
 assert len(jax.devices("cpu")) == 3
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_editors_find_the_source_of_every_public_class():
+    for path, value in exports():
+        if inspect.isclass(value):
+            assert f"class {value.__name__}" in inspect.getsource(value), path

@@ -4,10 +4,8 @@ None is looked up in a way that could fail before its first use. So if JAX drops
 the feature that needs it, but neither `import jaxagents` nor a target on one device.
 """
 
-import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from itertools import compress
@@ -20,7 +18,6 @@ from jax.experimental import io_callback  # Stable, in spite of its module.
 from jaxagents._core.errors import is_traced
 from jaxagents._core.types import PyTree
 
-_THREAD = threading.local()
 _HASH = 20  # What making a random number costs, in plain operations.
 _constant = jax.jit(lambda: 0)
 # Made at import, since a new context empties JAX's caches: all would be compiled a second time.
@@ -213,7 +210,6 @@ def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -
         from jax.experimental.buffer_callback import buffer_callback
 
         def callback(_: Any, reply: Any, request: Any) -> None:
-            _keep_thread_state()
             reply.__array__().data[:] = answer(request.__array__().tobytes())
 
         return buffer_callback(callback, shape, has_side_effect=True)(request)
@@ -237,13 +233,3 @@ def wait_for_programs() -> None:
         # until another program with a callback has run.
         with outside_any_trace():
             jax.jit(lambda: jax.debug.callback(lambda: None))()
-
-
-def _keep_thread_state() -> None:
-    """Saves the 15 µs in which Python would make and destroy a thread state for each callback.
-
-    One unmatched `PyGILState_Ensure` keeps that state alive. It does not keep the GIL.
-    """
-    if not hasattr(_THREAD, "is_kept"):
-        _THREAD.is_kept = True
-        ctypes.pythonapi.PyGILState_Ensure()

@@ -1,7 +1,5 @@
-"""The names in pickles: today's are public, and those of earlier formats lead to today's code."""
+"""A pickle names the module of each class and function. Here the old names lead to today's."""
 
-import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +11,6 @@ from jaxagents._core.pytrees import serializable
 from jaxagents.envs import Collector
 from jaxagents.envs.host_loop import HostCollector
 from jaxagents.stored import collectors, layouts
-
-# A name that several of these export pickles under the first.
-_PUBLIC = ["", ".data", ".envs", ".history", ".specs", ".specs.array_spec", ".specs.tensor_spec"]
 
 # For each module that old pickles name: today's modules, and the names that moved to each.
 _MOVED = {
@@ -76,9 +71,6 @@ _RENAMED = {
 
 def install() -> None:
     """Runs once, when the rest of jaxagents has been imported."""
-    for suffix in _PUBLIC:
-        _publish(importlib.import_module(f"jaxagents{suffix}"))
-
     today = _RENAMED | {
         f"{old}:{name}": f"{new}:{name}"
         for old, places in _MOVED.items()
@@ -97,17 +89,6 @@ def install() -> None:
     for cls, upgrade_state in layouts.STATES.items():
         _upgrade_on_load(cls, partial(upgrade_state, like=None))
         serializable(cls, upgrade_state)
-
-
-def _publish(module: ModuleType) -> None:
-    """Has the module's exports pickle under its name, so that their files are free to move."""
-    public = {f"jaxagents{suffix}" for suffix in _PUBLIC}
-    for name in module.__all__:
-        export = getattr(module, name)
-        if getattr(export, "__qualname__", None) == name and export.__module__ not in public:
-            if inspect.isclass(export):  # `get_type_hints` would look for their names in `module`.
-                export.__annotations__ = inspect.get_annotations(export, eval_str=True)
-            export.__module__ = module.__name__
 
 
 def _upgrade_on_load(cls: Any, upgrade: Callable[[layouts.Stored], layouts.Stored]) -> None:

@@ -15,6 +15,7 @@ from jaxagents._core.unstable import depends
 from jaxagents.envs.env import Env
 
 OWN_ENV = "Give ja.envs.Env a reset and a step of your own."
+_STOCK = "_stands_for_stock"  # Marks a class from `beneath`, whose methods count as its suite's.
 
 
 def is_a(env: Any, package: str, *names: str) -> bool:
@@ -31,7 +32,9 @@ def overrides(env: Any, method: str, package: str) -> bool:
     if method in vars(env) and not _is_jitted_method(env, method):
         return True
     owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
-    return owner is not None and owner.__module__.partition(".")[0] != package
+    if owner is None or _STOCK in vars(owner):
+        return False
+    return owner.__module__.partition(".")[0] != package
 
 
 def _is_jitted_method(env: Any, name: str) -> bool:
@@ -64,7 +67,7 @@ def variant(env: Any, /, *mixins: type, **members: Any) -> Any:
     """
     cls = type(env)
     bases = mixins if any(issubclass(mixin, cls) for mixin in mixins) else (cls, *mixins)
-    own = {"__eq__": object.__eq__, "__hash__": object.__hash__, "__module__": cls.__module__}
+    own = {"__eq__": object.__eq__, "__hash__": object.__hash__}
     return clone(env, types.new_class(cls.__name__, bases, {}, lambda x: x.update(own)), **members)
 
 
@@ -74,7 +77,7 @@ def beneath(env: Any, package: str, names: tuple[str, ...], **methods: Any) -> A
     A subclass's overrides still run, and reach them through `super`.
     """
     stock = stock_class(env, package, names)
-    return variant(env, type(stock)(stock.__name__, (stock,), methods | {"__module__": package}))
+    return variant(env, type(stock)(stock.__name__, (stock,), methods | {_STOCK: True}))
 
 
 def neutral(wrapper: Any, package: str, names: tuple[str, ...], **methods: Any) -> Any:
