@@ -102,7 +102,8 @@ def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[
 
     @functools.wraps(function, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        return programs.of(function, args)(owner, args, kwargs)
+        with programs.of(function, args) as program:
+            return program(owner, args, kwargs)
 
     return compiled
 
@@ -114,7 +115,8 @@ def _method(function: Callable[..., Any], options: dict[str, Any]) -> Callable[.
     @functools.wraps(function, updated=())
     def compiled(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = types.MethodType(function, type(owner) if lifting.is_nnx(owner) else owner)
-        return programs.of(method, args)(owner, args, kwargs)
+        with programs.of(method, args) as program:
+            return program(owner, args, kwargs)
 
     lifting.COMPILED_METHODS.add(compiled)
     return compiled
@@ -143,7 +145,8 @@ class _Jitted:
             def run(owner: Any, args: Any, kwargs: Any) -> Any:
                 return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
 
-            with watched.tracing():
+            modules = [*map(type, originals.nodes)] if originals else []
+            with watched.tracing((args, kwargs, modules)):
                 if state is None or originals is None:
                     with unchanged(name, roots, []):
                         return run(owner, args, kwargs), None

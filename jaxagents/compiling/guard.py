@@ -1,7 +1,7 @@
 """Catching what compiling would lose: changes to Python objects, and weights read only once.
 
 The guard looks at everything that an owner or argument holds, but only while a function is traced.
-The walk in `constants` is repeated at every call, so it looks only at what the code names.
+A `Snapshot` is compared at every call, so it looks only at what the code names.
 """
 
 import collections
@@ -15,18 +15,13 @@ from typing import Any
 
 import jax
 
+from jaxagents._core.chunks import is_mapped
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import is_nnx_type
 from jaxagents._core.unstable import wait_for_programs
 from jaxagents.compiling import lifting
-from jaxagents.compiling.constants import (
-    LIBRARIES,
-    MISSING,
-    attributes_of,
-    can_be_edited,
-    checksum,
-    package_of,
-)
+from jaxagents.compiling.names import LIBRARIES, MISSING, attributes_of, package_of
+from jaxagents.compiling.snapshot import can_be_edited, checksum
 
 _MUTABLE_CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _USER_HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
@@ -118,7 +113,7 @@ def _watch(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Callable[
             copied = False
         if isinstance(value, _MUTABLE_CONTAINERS):
             checks.append(functools.partial(_changed_items, path, value, _items(value)))
-        elif can_be_edited(value):
+        elif can_be_edited(value) and not is_mapped(value):  # A map may outgrow memory.
             checks.append(functools.partial(_changed_array, path, value, checksum(value)))
         children = list(_children(path, value))
         if not _is_opaque(value):

@@ -3,16 +3,20 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from flax import serialization
 
+from jaxagents._core.draws import as_key
+from jaxagents._core.errors import is_traced, mistake, static_int, warn
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import PyTree, Tree
-from jaxagents.envs.evaluation import Evaluation
+from jaxagents.envs.evaluation import MOST_STEPS, Evaluation
 from jaxagents.envs.policy import Policy, TimeStep
+from jaxagents.envs.policy_state import Carried, merge, split
 from jaxagents.history import Steps
 
 
@@ -108,17 +112,23 @@ class BaseCollector(abc.ABC):
     num_envs: int
     action_spec: PyTree
     agents: tuple[str, ...]
+    _made_anew: tuple[str, ...] = ("_programs",)  # What a pickle leaves out.
+
+    # Each kind of collector gives the loops behind the methods below, as methods of these names.
+    _start: Callable[..., CollectorState]
+    _collect: Callable[..., tuple[CollectorState, Steps]]
+    _evaluate: Callable[..., Evaluation]
+    _record: Callable[..., Steps]
 
     @property
     @abc.abstractmethod
     def observation_spec(self) -> PyTree:
         """One lane's observation."""
 
-    @abc.abstractmethod
     def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
-        """Starts an episode in every lane."""
+        """Starts an episode in every lane. A host environment is seeded from `key`."""
+        return self._start(as_key(key, "key"), env_params, self.num_envs)
 
-    @abc.abstractmethod
     def collect(
         self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
     ) -> tuple[CollectorState, Tree, Steps]:
@@ -128,8 +138,10 @@ class BaseCollector(abc.ABC):
         It is compiled, and compiled again if a value that it names changes, so keep what changes
         often in `policy_state`. NNX objects there are updated in place.
         """
+        num_steps, carried = static_int(num_steps, "num_steps", 1), Carried(policy_state)
+        state, steps = self._collect(state, policy, carried, num_steps)
+        return state, carried.hand_back(), steps
 
-    @abc.abstractmethod
     def evaluate(
         self,
         key: jax.Array,
@@ -145,10 +157,20 @@ class BaseCollector(abc.ABC):
 
         It stores no rollout, stops when all are done, and has no gradient. An episode that is
         still going after a lane's `max_steps` steps in all is not `valid`, and gets a warning.
-        `num_envs` is another number of lanes, for a JAX environment.
+        `num_envs` is another number of lanes, for a JAX environment. A host environment is reset,
+        so give it a collector of its own.
         """
+        max_steps = min(static_int(max_steps, "max_steps", 1), MOST_STEPS)
+        episodes = static_int(episodes_per_lane, "episodes_per_lane", 1)
+        lanes = self.num_envs if num_envs is None else static_int(num_envs, "num_envs", 1)
+        state = self._start(as_key(key, "key"), env_params, lanes)
+        result = self._evaluate(state, policy, Carried(policy_state), episodes, max_steps)
+        if not is_traced(result) and (unfinished := int((~result.valid).sum())):
+            found = f"{unfinished} of {result.valid.size} unfinished after max_steps={max_steps}"
+            fix = "Raise it: leaving them out, with `valid`, favours short episodes."
+            warn(mistake("evaluate", "every episode to end", found, fix))
+        return result
 
-    @abc.abstractmethod
     def record(
         self,
         key: jax.Array,
@@ -162,9 +184,21 @@ class BaseCollector(abc.ABC):
         """Each lane's first episode, as `[max_steps, num_envs]` steps that are invalid after it.
 
         Their `observation` and `next_observation` are `view(env_state)`, for one lane, before and
-        after each step. On the host, `view` is given one environment.
+        after each step. On the host, `view` is given one environment of a list.
         """
+        if not callable(view):
+            raise TypeError(mistake("view", "a function of one lane's state", type(view).__name__))
+        max_steps = static_int(max_steps, "max_steps", 1)
+        start = partial(self.init, key, env_params)
+        return self._record(start, policy, Carried(policy_state), view, max_steps)
 
-    @abc.abstractmethod
     def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
         """What `collect` would give for one step, as `[1, num_envs]` `ShapeDtypeStruct`s."""
+
+        def one_step(state: CollectorState, plain: PyTree) -> Steps:
+            return self.collect(state, policy, merge(plain)[0], 1)[2]
+
+        return jax.eval_shape(one_step, state, split(policy_state)[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in self._made_anew}

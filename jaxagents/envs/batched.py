@@ -76,7 +76,7 @@ class BatchedEnv:
     def start(self, keys: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         """Every lane's first `(env_state, observation)`."""
         leaves, axes, rebuild = self._split(params)
-        with self.watched.tracing():
+        with self.watched.tracing(params):
             reset = jax.vmap(lambda key, own: self.env.reset(key, rebuild(own)), (0, axes))
             return _pair(reset(keys, leaves), "reset")
 
@@ -99,14 +99,16 @@ class BatchedEnv:
             leaves = [x if axis is None else x[0] for x, axis in zip(*own[:2], strict=True)]
             return jax.make_jaxpr(step)(*_one_lane((keys, env_state, action, at_limit)), leaves)
 
-        with self.watched.tracing():
+        # The step is watched apart from the restart, which may put back a number that it moved.
+        with self.watched.tracing((env_state, params)):
             if self.action_repeat == 1:
                 out = step_all(keys, env_state, at_limit)
             else:
                 out = _repeated(step_all, self.action_repeat, keys, env_state, at_limit)
-            restart_keys = self._restart_keys(keys, out.ended)
-            if at_limit is not None:
-                out = out._replace(truncated=out.truncated | at_limit)
+        restart_keys = self._restart_keys(keys, out.ended)
+        if at_limit is not None:
+            out = out._replace(truncated=out.truncated | at_limit)
+        with self.watched.tracing():
             return out if self._resets_inside else self._restarted(out, restart_keys, own, one_step)
 
     @cached_property

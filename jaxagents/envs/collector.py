@@ -9,17 +9,16 @@ from jax.dtypes import canonicalize_dtype
 
 from jaxagents import specs
 from jaxagents._core.checks import check_shape
-from jaxagents._core.draws import as_key
 from jaxagents._core.errors import check_choice, mistake, static_int
-from jaxagents._core.types import PyTree, Tree
+from jaxagents._core.types import PyTree
 from jaxagents.compiling.programs import Programs, Watched
-from jaxagents.envs import compiled_loop, evaluation
+from jaxagents.envs import compiled_loop
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.batched import BatchedEnv
 from jaxagents.envs.env import Env, Reset, Step
 from jaxagents.envs.evaluation import MOST_STEPS, Evaluation
 from jaxagents.envs.policy import Policy, policy_programs
-from jaxagents.envs.policy_state import Carried, split
+from jaxagents.envs.policy_state import Carried
 from jaxagents.envs.resets import Resets
 from jaxagents.history import Steps
 
@@ -52,8 +51,6 @@ class Collector(BaseCollector):
     >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
     [[3.0, 6.0]]
     """
-
-    _made_anew: tuple[str, ...] = ("_loops",)  # What a pickle leaves out.
 
     def __init__(
         self,
@@ -92,72 +89,38 @@ class Collector(BaseCollector):
                 raise TypeError(mistake("observation_spec", "shapes", repr(error), fix)) from error
         return _true_spec(self._seen_spec, self._env.observation_spec)
 
-    def init(self, key: jax.Array, env_params: PyTree = None) -> CollectorState:
-        return self._start(key, env_params, self.num_envs)
-
-    def collect(
-        self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
-    ) -> tuple[CollectorState, Tree, Steps]:
-        check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
-        carried = Carried(policy_state)
-        collect = self._programs(state, policy, policy_state).collect
-        state, changed, steps = collect(state, carried.plain, static_int(num_steps, "num_steps", 1))
-        carried.update(changed)
-        return state, carried.hand_back(), steps
-
-    def evaluate(
-        self,
-        key: jax.Array,
-        policy: Policy,
-        policy_state: PyTree,
-        *,
-        max_steps: int,
-        episodes_per_lane: int = 1,
-        num_envs: int | None = None,
-        env_params: PyTree = None,
-    ) -> Evaluation:
-        max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
-        lanes = self.num_envs if num_envs is None else static_int(num_envs, "num_envs", 1)
-        state = self._start(key, env_params, lanes)
-        evaluate = self._programs(state, policy, policy_state).evaluate
-        result = evaluate(state, split(policy_state)[0], episodes, max_steps)
-        evaluation.warn_of_unfinished(result, max_steps)
-        return result
-
-    def record(
-        self,
-        key: jax.Array,
-        policy: Policy,
-        policy_state: PyTree,
-        view: Callable[[Any], PyTree],
-        *,
-        max_steps: int,
-        env_params: PyTree = None,
-    ) -> Steps:
-        if not callable(view):
-            raise TypeError(mistake("view", "a function of one lane's state", type(view).__name__))
-        max_steps, state = static_int(max_steps, "max_steps", 1), self.init(key, env_params)
-        record = self._programs(state, policy, policy_state).views.of(view, state)
-        return record(state, split(policy_state)[0], max_steps)
-
-    def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
-        return jax.eval_shape(lambda s, p: self.collect(s, policy, p, 1)[2], state, policy_state)
-
     def _start(self, key: jax.Array, env_params: PyTree, lanes: int) -> CollectorState:
         if env_params is None:  # A copy, since the state may be donated.
             env_params = jax.tree.map(_copy, self._env.params)
-        state = self._loops(key)(lanes).start(as_key(key, "key"), env_params)
+        with self._programs(key) as loops:
+            state = loops(lanes).start(key, env_params)
         self._seen_spec = jax.tree.map(
             lambda x: specs.TensorSpec(x.shape[1:], x.dtype), state.timestep.observation
         )
         return state.replace(env_params=env_params)
 
-    def _programs(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> "_Played":
-        loops = self._loops(state.key)(len(state._elapsed))
-        return loops.policies.of(policy, (state.key, policy_state))
+    def _collect(
+        self, state: CollectorState, policy: Policy, carried: Carried, num_steps: int
+    ) -> tuple[CollectorState, Steps]:
+        check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
+        state, changed, steps = self._play("collect", state, policy, carried, num_steps)
+        carried.update(changed)
+        return state, steps
+
+    def _evaluate(self, *arguments: Any) -> Evaluation:
+        return self._play("evaluate", *arguments)
+
+    def _record(self, start: Callable[[], CollectorState], *arguments: Any) -> Steps:
+        return self._play("record", start(), *arguments)
+
+    def _play(self, loop: str, state: Any, policy: Policy, carried: Carried, *more: Any) -> Any:
+        """Runs that loop of `_Played`, compiled for the environment and policy as they now are."""
+        arguments, lanes = (state.key, carried.leaves), len(state._elapsed)
+        with self._programs(state.key) as loops, loops(lanes).policies.of(policy, arguments) as own:
+            return getattr(own, loop)(state, carried.plain, *more)
 
     @cached_property
-    def _loops(self) -> "Callable[[PyTree], Callable[[int], _Loops]]":
+    def _programs(self) -> "Callable[[PyTree], Watched[Callable[[int], _Loops]]]":
         """For the environment's code as it now is, the compiled loops for each number of lanes."""
         env, options = self._env, self._options
 
@@ -168,9 +131,6 @@ class Collector(BaseCollector):
         fix = "Keep what changes in env_params."
         programs = Programs(build, "the environment", fix, attributes=_ADAPTERS_READ)
         return partial(programs.of, functions)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in self._made_anew}
 
 
 class _Loops:
@@ -191,7 +151,11 @@ class _Played:
         self.collect = compiled(compiled_loop.collect)
         self.evaluate = compiled(compiled_loop.evaluate)
         fix = "Make it a function of the state alone."
-        self.views = Programs(partial(compiled, compiled_loop.record), "view", fix)
+        self._views = Programs(partial(compiled, compiled_loop.record), "view", fix)
+
+    def record(self, state: Any, policy_state: PyTree, view: Any, max_steps: int) -> Steps:
+        with self._views.of(view, state) as program:
+            return program(state, policy_state, max_steps)
 
 
 def spec_of(values: PyTree, declared: PyTree = None) -> PyTree:

@@ -124,7 +124,7 @@ def record(
 
         # As plain leaves, even the arrays that MuJoCo Warp's lanes share get an axis of lanes.
         def leaves_of(lane: PyTree) -> list[Any]:
-            with view.tracing() as function:
+            with view.tracing(lane) as function:
                 leaves, structure = jax.tree.flatten(as_arrays(function(lane), "view"))
             structures.append(structure)
             return leaves

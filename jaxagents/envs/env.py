@@ -77,7 +77,9 @@ class Env:
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. A default or an adapter's `restart` goes on to call a new `reset`."""
-        if isinstance(changes.get("restart"), Restart):  # In a partial, it keeps its own `reset`.
+        # `__post_init__` points a `Restart` at this `Env`'s `reset`. One that is passed here must
+        # keep its own, so a partial hides it.
+        if isinstance(changes.get("restart"), Restart):
             changes["restart"] = functools.partial(changes["restart"])
         return dataclasses.replace(self, **changes)
 

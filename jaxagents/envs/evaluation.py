@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxagents._core.arrays import namespace
-from jaxagents._core.errors import is_traced, mistake, static_int, warn
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
 from jaxagents.envs.policy import TimeStep
@@ -49,11 +48,6 @@ class Tally(NamedTuple):
         return Evaluation(self.returns.value, self.lengths, self.valid, self.info)
 
 
-def checked_limits(max_steps: int, episodes_per_lane: int) -> tuple[int, int]:
-    max_steps = min(static_int(max_steps, "max_steps", 1), MOST_STEPS)
-    return max_steps, static_int(episodes_per_lane, "episodes_per_lane", 1)
-
-
 def no_episodes(timestep: TimeStep, episodes_per_lane: int) -> Tally:
     """The figures before the first step."""
     xp = namespace(timestep.valid)
@@ -82,10 +76,3 @@ def with_step(so_far: Tally, row: Fields, max_steps: Any) -> Tally:
         so_far.valid | (current & ended),
         where(current, info, so_far.info),
     )
-
-
-def warn_of_unfinished(result: Evaluation, max_steps: int) -> None:
-    if not is_traced(result) and (unfinished := int((~result.valid).sum())):
-        found = f"{unfinished} of {result.valid.size} unfinished after max_steps={max_steps}"
-        fix = "Raise it: leaving them out, with `valid`, favours short episodes."
-        warn(mistake("evaluate", "every episode to end", found, fix))

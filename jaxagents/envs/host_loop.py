@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
-from jaxagents._core.draws import as_key, is_key
-from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.draws import is_key
+from jaxagents._core.errors import mistake
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
-from jaxagents._core.types import PyTree, Tree
+from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import in_shard_map, is_tracing, wait_for_programs
 from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
@@ -80,76 +80,52 @@ class HostCollector(BaseCollector):
         """One lane's observation."""
         return self._lanes.env.observation_spec
 
-    def init(self, key: jax.Array, env_params: PyTree = None) -> HostState:
-        """Resets every lane, with a seed drawn from `key`. Host only."""
+    def _start(self, key: jax.Array, env_params: PyTree, lanes: int) -> HostState:
         if is_tracing():
             subject = "A host collector's init, evaluate or record is host only"
             fix = "Call it outside, and trace collect alone."
             raise TypeError(mistake(subject, "eager code", "a trace", fix))
+        check_lanes(lanes, self.num_envs)
         _require_none(env_params, "env_params")
-        key, seed_key = jax.random.split(as_key(key, "key"))
-        timestep, stamp = self._lanes.reset(
-            int(jax.random.randint(seed_key, (), 0, 2**30, "int32"))
-        )
+        key, seed_key = jax.random.split(key)
+        seed = int(jax.random.randint(seed_key, (), 0, 2**30, "int32"))
+        timestep, stamp = self._lanes.reset(seed)
         return HostState(timestep, key, np.uint32(0), np.uint32(stamp))
 
-    def collect(
-        self, state: CollectorState, policy: Policy, policy_state: Tree, num_steps: int
-    ) -> tuple[HostState, Tree, Steps]:
-        """As `Collector.collect`. Under a trace, the compiled loop calls back for each step."""
+    def _collect(
+        self, state: CollectorState, policy: Policy, carried: Carried, num_steps: int
+    ) -> tuple[HostState, Steps]:
+        """Under a trace, the compiled loop calls back for each step."""
         if not isinstance(state, HostState):
             due = "that of a host collector's init or collect"
             raise ValueError(mistake("state", due, type(state).__name__))
-        num_steps, carried = static_int(num_steps, "num_steps", 1), Carried(policy_state)
-        played = self._programs.of(policy, (state.key, policy_state))
-        if is_tracing():
+        with self._programs.of(policy, (state.key, carried.leaves)) as played:
+            if not is_tracing():
+                return played.eager(state, carried, num_steps)
             _refuse_shard_map()
             refuse_drawing(self._lanes.env)
             CTRL_C.start()
             later, changed, steps = played.compiled(state, carried.plain, num_steps)
-            carried.update(changed)
-        else:
-            later, steps = played.eager(state, carried, num_steps)
-        return later, carried.hand_back(), steps
+        carried.update(changed)
+        return later, steps
 
-    def evaluate(
-        self,
-        key: jax.Array,
-        policy: Policy,
-        policy_state: PyTree,
-        *,
-        max_steps: int,
-        episodes_per_lane: int = 1,
-        num_envs: int | None = None,
-        env_params: PyTree = None,
+    def _evaluate(
+        self, state: HostState, policy: Policy, carried: Carried, episodes: int, max_steps: int
     ) -> Evaluation:
-        """As `Collector.evaluate`. It resets the environment, so give it a collector of its own."""
-        check_lanes(num_envs, self.num_envs)
-        max_steps, episodes = evaluation.checked_limits(max_steps, episodes_per_lane)
-        state = self.init(key, env_params)
-        rows = self._rows(state, policy, policy_state)
         so_far = evaluation.no_episodes(jax.device_get(state.timestep), episodes)
-        while evaluation.playing(so_far, max_steps).any():
-            so_far = evaluation.with_step(so_far, next(rows), max_steps)
-        evaluation.warn_of_unfinished(so_far.result(), max_steps)
+        with self._programs.of(policy, None) as played:
+            rows = played.rows(state, carried)
+            while evaluation.playing(so_far, max_steps).any():
+                so_far = evaluation.with_step(so_far, next(rows), max_steps)
         return jax.device_put(so_far.result())
 
-    def record(
-        self,
-        key: jax.Array,
-        policy: Policy,
-        policy_state: PyTree,
-        view: Callable[[Any], PyTree],
-        *,
-        max_steps: int,
-        env_params: PyTree = None,
+    def _record(
+        self, start: Any, policy: Policy, carried: Carried, view: Any, max_steps: int
     ) -> Steps:
-        """As `Collector.record`, with `view(env)` for one environment of a list. It resets them."""
         if not isinstance(env := self._lanes.env, EnvList):
             fix = "A vector hides its lanes. Make a collector from a list: [make(), make()]."
             raise ValueError(mistake("record", "single environments", "a vector", fix))
-        max_steps = static_int(max_steps, "max_steps", 1)
-        played = self._rows(self.init(key, env_params), policy, policy_state)
+        state = start()
         playing, rows = np.ones(self.num_envs, bool), list[Fields]()
         views: list[list[PyTree]] = [[] for _ in playing]
 
@@ -160,11 +136,13 @@ class HostCollector(BaseCollector):
         look()
         env.watch = look
         try:
-            # Lanes that have ended play on unseen, so the policy meets what it does in `evaluate`.
-            while playing.any() and len(rows) < max_steps:
-                row = next(played) | {"valid": playing, "is_first": playing & (not rows)}
-                rows.append(mask(playing, row | {"next_observation": None}))
-                playing &= ~(row["terminated"] | row["truncated"])
+            with self._programs.of(policy, None) as loops:
+                played = loops.rows(state, carried)
+                # Lanes that have ended play on unseen, as they do in `evaluate`.
+                while playing.any() and len(rows) < max_steps:
+                    row = next(played) | {"valid": playing, "is_first": playing & (not rows)}
+                    rows.append(mask(playing, row | {"next_observation": None}))
+                    playing &= ~(row["terminated"] | row["truncated"])
         finally:
             del env.watch
         columns = jax.tree.map(lambda *x: _padded(x, max_steps), *rows)
@@ -173,23 +151,13 @@ class HostCollector(BaseCollector):
         return Steps._unchecked(jax.device_put(columns))
 
     def steps_spec(self, state: CollectorState, policy: Policy, policy_state: PyTree) -> Steps:
-        """As `Collector.steps_spec`. It takes no step."""
-        collect = self._programs.of(policy, (state.key, policy_state)).compiled
-        return collect.eval_shape(state, split(policy_state)[0], 1)[2]
+        """It takes no step, so it works too where `collect` cannot be traced."""
+        with self._programs.of(policy, (state.key, policy_state)) as played:
+            return played.compiled.eval_shape(state, split(policy_state)[0], 1)[2]
 
     @cached_property
     def _programs(self) -> "Programs[_HostLoops]":
         return policy_programs(partial(_HostLoops, self._lanes))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_programs"}
-
-    def _rows(self, state: HostState, policy: Policy, policy_state: PyTree) -> Iterator[Fields]:
-        """Rows without end, as NumPy arrays."""
-        played = self._programs.of(policy, None)
-        for packet, extras in played.play(state, Carried(policy_state)):
-            outcome, action = played.format.unpack(np.frombuffer(packet, np.uint8))
-            yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
 
 class _HostLoops:
@@ -223,6 +191,12 @@ class _HostLoops:
         self._timestep, self._packet = timestep, packet
         count, stamp = ((int(x) + num_steps) % 2**32 for x in (state._count, state._stamp))
         return HostState(timestep, state.key, np.uint32(count), np.uint32(stamp)), steps
+
+    def rows(self, state: HostState, carried: Carried) -> Iterator[Fields]:
+        """Rows without end, as NumPy arrays."""
+        for packet, extras in self.play(state, carried):
+            outcome, action = self.format.unpack(np.frombuffer(packet, np.uint8))
+            yield outcome.results() | {"action": action, "extras": jax.device_get(extras)}
 
     def play(self, state: HostState, carried: Carried) -> Iterator[tuple[bytes, PyTree]]:
         """Each `next` takes a step on this thread, and gives its packet and the policy's extras."""

@@ -97,7 +97,7 @@ class EnvCollector(Collector):
     A pickle holds the environment as the user gave it, so it names nothing of an adapter's.
     """
 
-    _made_anew = ("_loops", "_env")
+    _made_anew = ("_programs", "_env")
 
     def __init__(self, env: Any, num_envs: int, **options: Any) -> None:
         self._given, env = env, adapt(env)

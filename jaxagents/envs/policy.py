@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import TraceContextError
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
@@ -90,9 +91,14 @@ def act(
 ) -> tuple[PyTree, PyTree, PyTree]:
     """Calls the policy on a state that was `split`, and checks what it gives."""
     policy_state, given = merge(policy_state)
-    with watched.tracing() as policy:
+    with watched.tracing(policy_state) as policy:
         _check_policy(policy, watched)
-        result = policy(policy_state, timestep, key)
+        try:
+            result = policy(policy_state, timestep, key)
+        except TraceContextError as error:
+            found, fix = "one that it names", "Pass the module as the policy's state."
+            due = "the NNX objects that it changes, as dropout does, to be passed in"
+            raise TypeError(mistake("policy", due, found, fix)) from error
     if not isinstance(result, tuple) or len(result) != 3:
         found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
         fix = "Return None for a state or extras that it doesn't have."
@@ -114,7 +120,7 @@ def act(
 def _check_policy(policy: Any, watched: Watched) -> None:
     if not callable(policy):
         raise TypeError(mistake("policy", "a function", type(policy).__name__))
-    if watched.constants and (paths := watched.constants.held_variables):
+    if watched.snapshot and (paths := watched.snapshot.held_variables):
         fix = "Pass the module as policy_state, to a function or a static method."
         found = f"one that is bound to {paths[0]}"
         raise TypeError(mistake("policy", "NNX objects to be passed in", found, fix))

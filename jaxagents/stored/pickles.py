@@ -28,6 +28,7 @@ _MOVED = {
     "envs.collector": {"envs": "CollectorState", "envs.making": "EnvCollector"},
     "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
     "envs.gymnax_collector": {"envs": "GymnaxCollector"},
+    "envs.suites.gymnax": {"envs": "GymnaxCollector"},
     "history.packed": {
         "history": "FeatureUnavailableError PackedHistoryFeatures PackedHistoryFeaturesView"
     },

@@ -228,14 +228,11 @@ def test_the_environments_own_code_is_current_too(monkeypatch):
 
 def test_what_the_policy_does_not_read_compiles_nothing(run):
     class Busy(Agent):
-        traces = 0
-
         @functools.cached_property
         def table(self):
             return np.ones(2)
 
         def act(self, *_):
-            self.traces += 1
             log.append(1)
             return show(self.table[0] * config["rate"] * weights.value["w"] * value_of(self))
 
@@ -244,7 +241,7 @@ def test_what_the_policy_does_not_read_compiles_nothing(run):
         config, weights = {"rate": float("2"), "step": count}, Weights({"w": 3, "step": count})
         agent.nested = count
         assert run(agent.act) == [6, 6]
-    assert agent.traces == len(log) == 1
+    assert len(log) == 1
 
 
 class Restless:
@@ -269,8 +266,8 @@ class Restless:
         (Restless().decays, "self.epsilon"),
         (Restless().remembers, "self.memory"),
         (Restless().draws, "self.rng"),
-        (lambda *_: show(np.random.rand()), "np.random.rand"),
-        (lambda *_: show(random.random()), "random.random"),
+        (lambda *_: show(np.random.rand()), "np.random"),
+        (lambda *_: show(random.random()), "random"),
     ],
 )
 def test_what_would_happen_only_once_is_refused(policy, name):

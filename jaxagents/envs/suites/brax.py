@@ -40,7 +40,8 @@ def physics_env(env: Any, model: str, keeps_info: bool) -> Env:
     for place, wrapper in enumerate(wrappers):
         if is_a(wrapper, "brax", "EpisodeWrapper") and not _is_users(wrapper):
             if all(_is_undone(x) and not _is_users(x) for x in wrappers[:place]):
-                # No wrapper needs to see the repeat whole, so the collector can do it.
+                # Only wrappers that we undo lie outside this one, so the collector takes over its
+                # repeat. Unlike Brax, it stops repeating when the episode ends.
                 repeat = wrapper.action_repeat
                 length = -(-wrapper.episode_length // repeat) * repeat
                 wrappers[place] = common.clone(wrapper, action_repeat=1, episode_length=length)
