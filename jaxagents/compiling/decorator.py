@@ -163,8 +163,7 @@ class _Jitted:
         self._jitted = jax.jit(traced, **_shifted(options))
 
     def __call__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves = jax.tree.leaves((args, kwargs), is_leaf=lifting.is_nnx)
-        if not (lifting.is_nnx(owner) or any(map(lifting.is_nnx, leaves))):
+        if not (lifting.is_nnx(owner) or lifting.holds_nnx((args, kwargs))):
             return self._call(owner, None, None, args, kwargs)[0]
         with lifting.lifted(owner, args, kwargs) as (originals, state, args, kwargs):
             return originals.write_back(

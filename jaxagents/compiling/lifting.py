@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -43,6 +44,11 @@ def _is_nnx_type(cls: Any) -> bool:
 def is_nnx(value: Any) -> bool:
     """Whether `value` is a module, an optimiser, a variable or the like."""
     return _is_nnx_type(type(value))  # type: ignore[arg-type]
+
+
+def holds_nnx(tree: PyTree) -> bool:
+    """Whether any part of `tree` is an NNX object. Before NNX is loaded, none can be."""
+    return "flax.nnx" in sys.modules and any(map(is_nnx, jax.tree.leaves(tree, is_leaf=is_nnx)))
 
 
 def has_state(node: Any) -> bool:

@@ -14,6 +14,7 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, product
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
 from types import CodeType, SimpleNamespace
@@ -42,8 +43,7 @@ _IMPLICIT = {"__call__", "__getitem__", "__iter__", "__len__", "__next__", "__ge
 _IMPLICIT |= {"__wrapped__", "fget", "func", "setup", "layers"}
 # Code with one of these may read every attribute of an object, or every entry of a mapping.
 _ALL_ATTRIBUTES = {"vars", "__dict__", "dir", "fields", "asdict", "astuple", "model_dump"}
-_ALL_ENTRIES = _ALL_ATTRIBUTES | {"items", "values", "keys", "dict", "to_dict", "copy", "format"}
-_ALL_ENTRIES |= {"tree", "tree_util", "tree_map", "tree_leaves", "sorted"}
+_ALL_ENTRIES = _ALL_ATTRIBUTES | {"items", "values", "keys", "format"}
 
 
 class _Names(NamedTuple):
@@ -131,22 +131,34 @@ class Walk:
             if node.same_if == "keys" or self._is_data(value):
                 node.same_if = "keys" if node.same_if == "keys" else "value"
                 continue
-            readers = [
-                names
-                for names in node.scope or self._codes.values()
-                if any(node.name in group for group in names)
-            ]
+            scope = node.scope or self._codes.values()
+            readers = [x for x in scope if any(node.name in group for group in x)]
             if isinstance(value, Iterator) and any("next" in x.globals for x in readers):
                 self.sources[node.path] = value
-            in_part = _is_read_in_part(node, readers)
+            in_part = self._is_read_in_part(node, readers)
             if (first := seen.setdefault((id(value), in_part), index)) != index:
                 node.twin = first
                 continue
+            inherited = readers if in_part else None
             for child in list(self._children(node, in_part)):
                 child.parent, child.is_bound = index, child.is_bound and node.is_bound
-                child.value = attempt(child.read, value)
+                child.value, child.scope = attempt(child.read, value), child.scope or inherited
                 if child.value is not MISSING and child.path not in self._logs:
                     self.nodes.append(child)
+
+    def _is_read_in_part(self, node: Node, readers: list[_Names]) -> bool:
+        """Whether all code that names the value picks a part of it, and none may take it all."""
+        value, cls = node.value, type(node.value)
+        if inspect.isclass(value):  # One that is met only as an object's class is not called.
+            return node.name in ("__class__", "self")
+        if _is_mapping(value):
+            spelt = (x.strings if cls is dict else x.strings | x.attributes for x in readers)
+            is_picked = all(names & set(value.keys()) for names in spelt)
+            return bool(readers) and is_picked and not self.words & _ALL_ENTRIES
+        held, named = attributes_of(value), {name for x in readers for name in x.attributes}
+        calls = callable(value) or any(inspect.isroutine(getattr(cls, x, 0)) for x in named)
+        picked = [[held[name] for name in x.attributes & held.keys()] for x in readers]
+        return bool(readers) and all(picked) and not calls and not _has_arrays(picked)
 
     def _is_data(self, value: Any) -> bool:
         """Whether `value` is compared whole. Its strings are noted, since they may be keys."""
@@ -208,11 +220,11 @@ class Walk:
         for name in function.__kwdefaults__ or ():
             yield variable(name, lambda f, name=name: f.__kwdefaults__[name])
         # The modules that it may import in its body: the user's, and those with a generator.
-        imports = names.attributes - names.globals
-        for name, module in list(sys.modules.items()):
-            is_named = name in imports or name.rpartition(".")[2] in imports
-            if is_named and (self._is_users(name) or name == "numpy" or name in code.co_varnames):
-                yield _fixed(name, module)
+        packages = accumulate(f"{x}." for x in str(known.get("__package__")).split("."))
+        for name in map("".join, product(["", *packages], names.attributes - names.globals)):
+            is_wanted = self._is_users(name) or name == "numpy" or name in code.co_varnames
+            if name in sys.modules and is_wanted:
+                yield _fixed(name, sys.modules[name])
 
     def _entries(self, value: Any, path: str, in_part: bool) -> Iterator[Node]:
         if isinstance(value, _SEQUENCES) and not (in_part and hasattr(value, "_fields")):
@@ -224,7 +236,7 @@ class Walk:
                 yield Node(path, lambda x: list(x.keys()), same_if="keys")
             else:
                 # Arrays stay, since weights are often handed to a library whole.
-                keys = [k for k in keys if self._is_key(k, value) or not _is_setting(value[k])]
+                keys = [k for k in keys if self._is_key(k, value) or _has_arrays(value[k])]
                 named = frozenset(self._strings)
                 yield Node(path, lambda x: named.intersection(x.keys()), same_if="keys")
             for key in keys:
@@ -234,11 +246,10 @@ class Walk:
     def _attributes(self, node: Node, in_part: bool) -> Iterator[Node]:
         value, path, cls = node.value, node.path, type(node.value)
         bases, held = self._users_bases(cls), attributes_of(value)
-        is_own = bool(bases) or isinstance(value, SimpleNamespace) or cls.__name__ == "Namespace"
+        is_own = bool(bases) or cls.__name__ in ("SimpleNamespace", "Namespace")
         is_tree = not jax.tree_util.all_leaves([value])
-        if not (
-            isinstance(value, (*_CONTAINERS, SimpleNamespace)) or (in_part and (is_own or is_tree))
-        ):
+        is_holder = isinstance(value, (*_CONTAINERS, SimpleNamespace))
+        if not (is_holder or (in_part and (is_own or is_tree))):
             node.same_if = "identity"
         if bases:
             yield Node(path, type, "__class__")
@@ -308,20 +319,6 @@ class Walk:
         return package not in _NEVER_THE_USERS and (package == self._home or not is_installed)
 
 
-def _is_read_in_part(node: Node, readers: list[_Names]) -> bool:
-    """Whether all code that names the value picks a part of it, and shows no sign of taking all."""
-    value = node.value
-    if inspect.isclass(value):  # One that is only met as an object's is not called.
-        return node.name in ("__class__", "self")
-    if not readers or callable(value) or any(x.attributes & _ALL_ENTRIES for x in readers):
-        return False
-    parts = set(value.keys() if _is_mapping(value) else attributes_of(value))
-    if type(value) is dict:
-        return all(parts & x.strings for x in readers)
-    methods = {x for x in dir(type(value)) if inspect.isroutine(getattr(type(value), x, None))}
-    return all(parts & (x.attributes | x.strings) and not methods & x.attributes for x in readers)
-
-
 def _parts_of_partial(partial: functools.partial[Any], path: str) -> Iterator[Node]:
     names = attempt(lambda x: list(inspect.signature(x).parameters), partial.func)
     yield Node(path, attrgetter("func"))
@@ -343,8 +340,9 @@ def _is_mapping(value: Any) -> bool:
     return isinstance(value, dict) or (is_like and jax.tree_util.all_leaves([value]))
 
 
-def _is_setting(value: Any) -> bool:
-    return not any(isinstance(x, jax.Array | np.ndarray) and x.ndim for x in jax.tree.leaves(value))
+def _has_arrays(value: Any) -> bool:
+    """Scalars do not count, since a script's counters and figures may be arrays too."""
+    return any(isinstance(x, jax.Array | np.ndarray) and x.ndim for x in jax.tree.leaves(value))
 
 
 def _is_steady(read: Callable[[Any], Any], holder: Any) -> bool:

@@ -120,7 +120,7 @@ class Programs(Generic[Compiled]):
     def of(self, function: Any, arguments: PyTree) -> Watched[Compiled]:
         """The program to call now with these arguments."""
         owner, method = function, None
-        if inspect.ismethod(function):
+        if type(function) is types.MethodType:
             owner, method = function.__self__, function.__func__
         by_value = method is None and _equals_its_copies(function)
         key = function if by_value else (id(owner), method)

@@ -1,17 +1,29 @@
 """`adapt` and `make_collector`: telling an environment's suite by its class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
 from jaxagents._core.errors import check_choice, mistake, static_int
 from jaxagents._core.types import PyTree
-from jaxagents.envs import host_making
 from jaxagents.envs.base import BaseCollector
 from jaxagents.envs.collector import Collector
 from jaxagents.envs.env import Env
+from jaxagents.envs.host.collector import HostCollector, check_lanes
+from jaxagents.envs.host.env import EnvList, SingleEnv
 from jaxagents.envs.resets import Resets
-from jaxagents.envs.suites import brax, craftax, gymnax, jaxmarl, jumanji, pgx, playground
+from jaxagents.envs.suites import (
+    brax,
+    craftax,
+    dm_env,
+    gymnasium,
+    gymnax,
+    jaxmarl,
+    jumanji,
+    pettingzoo,
+    pgx,
+    playground,
+)
 from jaxagents.envs.suites.common import OWN_ENV, is_a
 
 _JAX_SUITES = "gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx or JaxMARL"
@@ -39,11 +51,7 @@ def adapt(env: Any) -> Env:
         return env
     if suite := _suite_of(env):
         return suite.adapt(env)
-    fix = (
-        "It runs on the host: wrap it in its own suite's way."
-        if host_making.is_host(env)
-        else OWN_ENV
-    )
+    fix = "It runs on the host: wrap it in its own suite's way." if _is_host(env) else OWN_ENV
     raise TypeError(mistake("env", f"an environment from {_JAX_SUITES}", type(env).__name__, fix))
 
 
@@ -74,8 +82,8 @@ def make_collector(
         raise TypeError(mistake("make_collector", f"options out of {known}", ", ".join(unknown)))
     check_choice(options.get("resets", "auto"), "resets", Resets)
     suite = _suite_of(env)
-    if suite is None and host_making.is_host(env):
-        return host_making.make(env, num_envs, options)
+    if suite is None and _is_host(env):
+        return _host_collector(env, num_envs, options)
     if suite is None and not isinstance(env, Env):
         found, fix = type(env).__name__, OWN_ENV
         if isinstance(env, list | tuple) and any(map(_suite_of, env)):
@@ -149,3 +157,56 @@ def _suite_of(env: Any) -> Any:
     if is_a(env, "pgx", "Env"):
         return pgx
     return jumanji if is_a(env, "jumanji", "Environment") else None
+
+
+def _is_host(env: Any) -> bool:
+    """Whether `env` is a host environment or a list of them, to take or to refuse."""
+    envs = env if isinstance(env, list | tuple) else [env]
+    return any(
+        is_a(each, "gymnasium", "Env", "VectorEnv")
+        or is_a(each, "gym", "Env", "VectorEnv")
+        or is_a(each, "dm_env", "Environment")
+        or is_a(each, "pettingzoo", "ParallelEnv", "AECEnv")
+        for each in envs
+    )
+
+
+def _host_collector(env: Any, num_envs: int | None, options: Mapping[str, Any]) -> HostCollector:
+    is_vector = is_a(env, "gymnasium", "VectorEnv")
+    for name in ("action_spec", "env_params_axes", *["max_episode_steps"] * is_vector):
+        if options.get(name) is not None:
+            fix = "Set it on the environment when you make it."
+            raise ValueError(mistake(name, "None for this environment", options.get(name), fix))
+    repeat = options.get("action_repeat")
+    repeat = 1 if repeat is None else static_int(repeat, "action_repeat", 1)
+    made: HostCollector
+    if not is_vector:
+        envs = [_single(each, repeat) for each in (env if isinstance(env, list | tuple) else [env])]
+        made = HostCollector(
+            EnvList(envs, options.get("max_episode_steps")), options.get("info_fn")
+        )
+    elif repeat == 1:
+        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
+    else:
+        fix = "A vector cannot pause a lane that has ended. Pass a list, or use its own frame skip."
+        raise ValueError(mistake("action_repeat", "None for a vector environment", repeat, fix))
+    check_lanes(num_envs, made.num_envs)
+    return made
+
+
+def _single(env: Any, repeat: int) -> SingleEnv:
+    if is_a(env, "gymnasium", "Env") and not is_a(env, "gymnasium", "VectorEnv"):
+        return gymnasium.Single(env, repeat)
+    if is_a(env, "pettingzoo", "ParallelEnv"):
+        return pettingzoo.Single(env, repeat)
+    fix = "Pass a vector alone, and a JAX environment alone with num_envs."
+    if is_a(env, "envpool", "EnvPoolMixin"):
+        fix = "Make the pool with envpool.make_gymnasium, and pass it alone."
+    elif is_a(env, "dm_env", "Environment"):
+        return dm_env.Single(env, repeat)
+    elif is_a(env, "pettingzoo", "AECEnv"):
+        fix = "Make it with parallel_env, or convert it with pettingzoo.utils.conversions."
+    elif is_a(env, "gym", "Env", "VectorEnv"):
+        fix = "That is the old Gym API. Use Gymnasium's, or pass a JAX environment unwrapped."
+    due = "a single environment from Gymnasium, dm_env or PettingZoo's parallel API"
+    raise TypeError(mistake("env", due, type(env).__name__, fix))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import is_nnx_type
 from jaxagents._core.types import PyTree
-from jaxagents.compiling.lifting import is_nnx, put_back, take_out
+from jaxagents.compiling.lifting import holds_nnx, is_nnx, put_back, take_out
 
 
 class _Split(NamedTuple):
@@ -68,7 +68,7 @@ def changed_leaves(before: list[Any], after: PyTree) -> dict[int, Any]:
 def split(policy_state: PyTree, given: Sequence[Any] = ()) -> tuple[PyTree, list[Any]]:
     """The state as a plain pytree, and its NNX objects. Refuses moving or dropping `given`."""
     objects: list[Any] = []
-    if any(map(is_nnx, jax.tree.leaves(policy_state, is_leaf=_is_opaque))):
+    if holds_nnx(policy_state):
         rest = take_out(policy_state, objects, _is_opaque)
     known = set(map(id, given))
     moved = any(x is not due and id(x) in known for x, due in zip(objects, given, strict=False))

@@ -8,9 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxagents._core.pytrees import serializable
-from jaxagents.envs import Collector
-from jaxagents.envs.host_loop import HostCollector
-from jaxagents.stored import collectors, layouts
+from jaxagents.stored import layouts
 
 # For each module that old pickles name: today's modules, and the names that moved to each.
 _MOVED = {
@@ -28,6 +26,9 @@ _MOVED = {
     "envs.collector": {"envs": "CollectorState", "envs.making": "EnvCollector"},
     "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
     "envs.gymnax_collector": {"envs": "GymnaxCollector"},
+    "envs.host_env": {"envs.host.env": "EnvList Layout"},
+    "envs.host_lanes": {"envs.host.lanes": "HostLanes"},
+    "envs.host_loop": {"envs.host.collector": "HostCollector HostState"},
     "envs.suites.gymnax": {"envs": "GymnaxCollector"},
     "history.packed": {
         "history": "FeatureUnavailableError PackedHistoryFeatures PackedHistoryFeaturesView"
@@ -63,8 +64,8 @@ _MOVED = {
 }
 _RENAMED = {
     "data.minari_episodes:Episodes": "data.minari.episodes:EpisodeReader",
-    "envs.gymnasium_collector:GymnasiumState": "envs.host_loop:HostState",
-    "envs.suites.jaxmarl:_Game": "stored.collectors:Game",
+    "envs.gymnasium_collector:GymnasiumState": "envs.host.collector:HostState",
+    "envs.suites.jaxmarl:_Game": "stored.layouts:Game",
     "replay.index:ShiftedIndices": "stored.replay:Indices",
     "replay.shared:SharedState": "data:ReplayState",
 }
@@ -85,8 +86,6 @@ def install() -> None:
 
     for cls, upgrade in layouts.OBJECTS.items():
         _upgrade_on_load(cls, upgrade)
-    _upgrade_on_load(Collector, collectors.upgrade)
-    _upgrade_on_load(HostCollector, collectors.upgrade_host)
     for cls, upgrade_state in layouts.STATES.items():
         _upgrade_on_load(cls, partial(upgrade_state, like=None))
         serializable(cls, upgrade_state)

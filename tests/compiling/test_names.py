@@ -88,6 +88,11 @@ def through_vars():
     return changing(args, lambda: args.gain * sum(vars(args).values()))
 
 
+def through_a_helper_that_takes_all():
+    config, total = {"rate": 1.0, "gain": 1.0}, lambda own: sum(own.values())
+    return changing(config, lambda: config["gain"] * total(config))
+
+
 def through_keywords():
     args = Settings()
     return changing(args, lambda: keywords(**dataclasses.asdict(args)))
@@ -176,10 +181,12 @@ def in_a_method_that_is_replaced():
     return lambda: agent.rate(), lambda: setattr(Agent, "rate", lambda _: 2.0)
 
 
+@pytest.mark.filterwarnings("ignore:policy is compiled again")  # The cases share its code.
 @pytest.mark.parametrize(
     "case",
     [
         through_vars,
+        through_a_helper_that_takes_all,
         through_keywords,
         through_parameters,
         by_a_computed_attribute,
@@ -292,7 +299,7 @@ def of_a_train_state():
         state = state.replace(step=count, params=jnp.full(2, count))
 
     state = TrainState.create(apply_fn=jnp.exp, params=jnp.zeros(2), tx=optax.sgd(1.0))
-    return lambda: state.apply_fn(0.0), go_on
+    return lambda: jax.tree.map(state.apply_fn, 0.0), go_on
 
 
 def with_a_callbacks_log():

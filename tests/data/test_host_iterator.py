@@ -104,22 +104,18 @@ def test_a_source_may_reuse_its_array_or_compute_with_jax():
     assert total(dataset_iterator(jnp.arange(3) * i for i in range(5)))[1] == 30
 
 
-def test_batches_larger_than_a_chunk():
+def test_large_batches():
     assert total(dataset_iterator(np.full(100_000, i) for i in range(5)))[1] == 1_000_000
 
 
-def test_a_compiled_loop_fetches_many_batches_at_once():
-    source = itertools.count()
-    total(dataset_iterator(source), 1000)
-    assert 1001 < next(source) <= 1000 + 513
-
-
-def test_single_steps_read_one_batch_ahead():
+def test_a_source_is_read_one_batch_ahead_and_resumes_from_the_position():
     source = itertools.count()
     iterator = dataset_iterator(source)
-    for read in (get_next, step, step, step, get_next):
+    for read in (get_next, step, lambda it: total(it, 100), get_next):
         iterator, _ = read(iterator)
-    assert next(source) == 6
+    assert iterator.position == 103 and next(source) == 104
+    resumed = dataset_iterator(itertools.count(int(iterator.position)))
+    assert get_next(resumed)[1] == get_next(iterator)[1] == 103
 
 
 def test_the_end_is_never_silent():
@@ -151,7 +147,7 @@ def broken():
     [
         (broken, OSError, "the disk is gone"),
         (lambda: {"x": np.arange(2)}, ValueError, r"batch 9\['x'\].*shape \(\).*shape \(2,\)"),
-        (lambda: {"x": 1.5}, ValueError, r"batch 9\['x'\]: expected int64.*found float64"),
+        (lambda: {"x": 1.5}, ValueError, r"batch 9\['x'\]: expected int32.*found float32"),
         (lambda: {"y": 1}, ValueError, "batch 9: expected.*'x'.*found.*'y'"),
         (lambda: {"x": 2**40}, ValueError, r"batch 9\['x'\]: expected values that fit int32"),
     ],
@@ -250,13 +246,11 @@ def by_same_loop(iterator, seen):
 @pytest.mark.slow
 def test_an_interrupt_at_any_point_loses_nothing_or_is_reported(source, reader):
     counts = outcomes(lambda seen: reader(dataset_iterator(source([0, 1, 2])), seen), [0, 1, 2])
-    assert counts["reported"] and counts.total() > 300
+    assert counts["reported"] and counts.total() > 200
 
 
-def test_an_interrupt_among_batches_that_a_compiled_loop_read_ahead():
-    counts = outcomes(
-        lambda seen: by_get_next(scan(dataset_iterator(range(5)), 3)[0], seen), [3, 4]
-    )
+def test_an_interrupt_after_a_compiled_loop():
+    counts = outcomes(lambda seen: by_get_next(scan(dataset_iterator(range(5)), 4)[0], seen), [4])
     assert counts["whole"] and counts["reported"]
 
 
@@ -269,9 +263,9 @@ def test_an_interrupt_over_arrays():
 @pytest.mark.parametrize("first", [get_next, step, total])
 @pytest.mark.parametrize("second", [get_next, step])
 def test_an_old_position_is_an_error(first, second):
-    in_mid_chunk, _ = total(dataset_iterator(range(100)), 10)
-    jax.block_until_ready(first(in_mid_chunk))
-    fails("single-use", second, in_mid_chunk)
+    iterator, _ = total(dataset_iterator(range(100)), 10)
+    jax.block_until_ready(first(iterator))
+    fails("single-use", second, iterator)
 
 
 @pytest.mark.parametrize("warm_up", [0, 10])
@@ -281,8 +275,9 @@ def test_an_old_position_is_an_error(first, second):
         lambda it: (get_next(it)[1], get_next(it)[1]),
         lambda it: jax.lax.scan(lambda c, _: (c, get_next(it)[1]), 0, length=3)[1],
         lambda it: jax.lax.scan(lambda it, _: (it, get_next(it)[1]), it, length=3)[1],
+        lambda it: (scan(it, 3)[1], scan(it, 2)[1]),
     ],
-    ids=["read twice", "closed over", "not passed on"],
+    ids=["read twice", "closed over", "not passed on", "two inner loops"],
 )
 def test_an_old_position_is_an_error_within_one_program(misuse, warm_up):
     run = jax.jit(lambda iterator, warm_up: misuse(total(iterator, warm_up)[0]))

@@ -65,7 +65,14 @@ def require_single(position: Any, fix: str) -> None:
 
 
 class DatasetIterator(abc.ABC, Generic[Batch]):
-    """A position in a sequence of batches, as a pytree. `dataset_iterator` makes one."""
+    """A position in a sequence of batches, as a pytree. `dataset_iterator` makes one.
+
+    Attributes:
+        position: How many batches have been used: of a Python source since it was opened, and of
+            an `ArrayDataset` in this epoch.
+    """
+
+    position: jax.Array
 
     @abc.abstractmethod
     def _has_next(self) -> jax.Array: ...

@@ -1,184 +1,172 @@
-"""The device's side of an iterator over a Python iterable: a chunk of batches, and a position.
+"""An iterator over a Python iterable: a source on the host, and a position in it.
 
-A callback costs as much as dozens of small steps, so a compiled loop reads from a chunk that it
-carries, and calls the host when that is used up. The host sees every position that a program
-starts from, which is how it can tell that an old iterator is being used again.
+Each read names its position, so the source can tell when an old iterator is used again.
 """
 
-import functools
+import dataclasses
+import itertools
+import struct
+import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
-from jaxagents._core.errors import is_traced, mistake
-from jaxagents._core.pytrees import pytree
+from jaxagents._core.arrays import as_array
+from jaxagents._core.errors import is_traced, mistake, named_leaves
+from jaxagents._core.packets import ByteFormat
+from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.types import PyTree
-from jaxagents._core.unstable import current_trace, is_compiling, refuse_vmap
+from jaxagents._core.unstable import call_host, is_compiling, refuse_vmap
 from jaxagents.data.iterators.base import (
     DatasetIterator,
+    lost_batches,
     past_the_end,
     require_eager,
     require_single,
 )
-from jaxagents.data.iterators.source import SOURCES, BatchForm, Source, already_read
 
 _MAP_FIX = "One over a Python iterable cannot be mapped: map over its batch, or use ArrayDataset."
-
-
-class _Cursor(NamedTuple):
-    """Where an iterator stands, in its source and in its chunk. All are uint32 scalars."""
-
-    source: Any  # its number in `SOURCES`
-    position: Any  # batches used so far
-    streak: Any  # how many of those the running program used, which sizes its next fetch
-    row: Any  # the next one's place in the chunk
-    rows: Any  # how many the chunk holds
-    more: Any  # whether any follow the chunk
-
-    def without_chunk(self) -> "_Cursor":
-        """The same position, to be read from the host."""
-        zero = np.uint32(0)
-        more = ((self.more != 0) | (self.row < self.rows)).astype(np.uint32)
-        return self._replace(streak=zero, row=zero, rows=zero, more=more)
+_ALIKE = "Make all batches alike: cast them, and pad or drop a short last one."
+_SINGLE_USE = (
+    "An iterator over a Python iterable is single-use: carry on with the one that get_next "
+    "returned, or use an ArrayDataset to replay. If an interrupt lost that one, open the "
+    "source again."
+)
+# A request is a source's number and a position. A reply begins with the next position, and
+# whether there is a batch at it.
+_PAIR = struct.Struct("II")
+# Compiled code names its source by number, so one program serves them all and keeps none alive.
+_SOURCES: "weakref.WeakValueDictionary[int, _Source]" = weakref.WeakValueDictionary()
+_numbers = itertools.count(1)
 
 
 @pytree
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class HostIterator(DatasetIterator[Any]):
-    """A position in a `Source`. A concrete one keeps its source alive."""
+    """Its leaves are uint32 scalars. A concrete one keeps its source alive."""
 
-    _child_names = ("_cursor", "_chunk")
+    source: Any
+    position: Any
+    more: Any
+    format: ByteFormat | None = dataclasses.field(metadata=STATIC)  # None if there is no batch.
 
-    def __init__(self, form: BatchForm | None, cursor: _Cursor, chunk: list[Any]) -> None:
-        self._form, self._cursor, self._chunk = form, cursor, chunk
-        self._trace = current_trace()
-        self._source = None
-        # JAX also unflattens shapes, axes and other stand-ins, which are left as they are.
-        if isinstance(cursor, _Cursor) and all(map(_is_concrete_scalar, cursor)):
-            self._cursor = _Cursor(*map(np.uint32, jax.device_get(cursor))).without_chunk()
-            self._source = SOURCES.get(int(self._cursor.source))
+    def __post_init__(self) -> None:
+        # JAX also unflattens shapes, axes and other stand-ins.
+        number = self.source
+        if isinstance(number, jax.Array | np.generic) and not (number.shape or is_traced(number)):
+            vars(self)["_kept"] = _SOURCES.get(int(number))
 
     def __repr__(self) -> str:
-        return f"HostIterator(position={self._cursor.position})"
-
-    def _flatten(self) -> tuple[tuple[_Cursor, list[Any]], BatchForm | None]:
-        return (self._cursor, self._chunk), self._form
-
-    @classmethod
-    def _unflatten(cls, form: BatchForm | None, children: tuple[Any, Any]) -> Self:
-        return cls(form, *children)
+        return f"HostIterator(position={self.position})"
 
     def _has_next(self) -> jax.Array:
-        cursor = self._cursor
-        return jnp.asarray((cursor.row < cursor.rows) | (cursor.more != 0))
+        return jnp.asarray(self.more != 0)
 
     def _get_next(self, check: bool) -> tuple[Self, PyTree]:
-        cursor, form = self._cursor, self._form
-        require_single(cursor.position, _MAP_FIX)
-        compiling = is_compiling(cursor)
-        if form is None:
-            if check and not compiling:
-                raise StopIteration(past_the_end(0))
+        require_single(self.position, _MAP_FIX)
+        compiling = is_compiling(self)
+        if check and not (compiling or self.more):
+            raise StopIteration(past_the_end(self.position))
+        if (format := self.format) is None:
             fix = "An empty source gives no shapes: ask has_next first, outside compiled code."
             raise ValueError(mistake("get_next", "a batch", "the end of the data at once", fix))
-        if not compiling:
-            return self._next_on_host(form, check)
-        # The host cannot notice that a chunk is read twice, so reuse is caught here. An iterator
-        # from another trace drops its chunk and asks the host. One from this trace gets source
-        # number 0, which no source has, so that using it again fails.
-        if self._trace != current_trace():
-            cursor = cursor.without_chunk()
-        elif is_traced(cursor):
-            self._cursor = cursor.without_chunk()._replace(source=np.uint32(0))
-        cursor, chunk, leaves = _next_on_device(form, check, cursor, self._chunk)
-        return type(self)(form, cursor, chunk), jax.tree.unflatten(form.structure, leaves)
-
-    def _next_on_host(self, form: BatchForm, check: bool) -> tuple[Self, PyTree]:
-        position = int(self._cursor.position)
-        leaves, count, more = _find(self._cursor.source).take(position, 1)
-        if not count:
-            if check:
-                raise StopIteration(past_the_end(position))
-            leaves = form.zeros(1)
-        cursor = self._cursor._replace(
-            position=np.uint32((position + count) % 2**32), more=np.uint32(more)
-        )
-        batch = jax.tree.unflatten(form.structure, [leaf[0, ...].copy() for leaf in leaves])
-        return type(self)(form, cursor, self._chunk), jax.device_put(batch)
+        if compiling:
+            pair = jnp.stack([self.source, self.position])
+            pair = refuse_vmap(pair, mistake("iterator", "one", "one under vmap", _MAP_FIX))
+            answer = partial(_answer, format, check)
+            reply = call_host(answer, pair.view(np.uint8), _PAIR.size + format.size)
+        else:
+            request = _PAIR.pack(int(self.source), int(self.position))
+            reply = np.frombuffer(_answer(format, check, request), np.uint8)
+        position, more = reply[: _PAIR.size].view(np.uint32)
+        batch = format.unpack(reply[_PAIR.size :])
+        later = dataclasses.replace(self, position=position, more=more)
+        return later, batch if compiling else jax.device_put(batch)
 
 
 def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
     """Reads the first batch, for its shapes, and returns an iterator that starts there."""
     fix = "Call dataset_iterator outside and pass the iterator in, or use an ArrayDataset."
     require_eager("Opening a Python iterable", fix)
-    source = Source(iterable)
-    form = source.form
-    cursor = _Cursor(*map(np.uint32, (source.number, 0, 0, 0, 0, form is not None)))
-    return HostIterator(form, cursor, form.zeros(form.chunk_size) if form else [])
+    number = next(_numbers)
+    _SOURCES[number] = source = _Source(iterable)
+    return HostIterator(*np.uint32([number, 0, source.format is not None]), source.format)
 
 
-def _is_concrete_scalar(value: Any) -> bool:
-    concrete = isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value)
-    return concrete and value.shape == () and value.dtype == np.uint32
-
-
-def _find(number: Any) -> Source:
-    source = SOURCES.get(int(number))
-    if source is None:
-        raise already_read("one that was read already, or that outlived its source")
-    return source
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _next_on_device(
-    form: BatchForm, check: bool, cursor: _Cursor, chunk: list[Any]
-) -> tuple[_Cursor, list[Any], list[Any]]:
-    def refill(carry: Any) -> Any:
-        # Small fetches at first: a program that takes one batch reads no further ahead than eager
-        # code, and a loop that fails to pass its iterator on meets the host's check at once.
-        streak = jnp.minimum(cursor.streak, form.chunk_size)
-        wanted = jnp.minimum(jnp.where(streak < 2, 1, 16 * streak), form.chunk_size)
-        request = jnp.stack([cursor.source, cursor.position, wanted])
-        like = [_split_64_bits(leaf) for leaf in form.zeros(form.chunk_size)]
-        fetch = functools.partial(_fetch, form, check)
-        (rows, more), fetched = io_callback(fetch, (np.zeros(2, np.uint32), like), request)
-        chunk = [
-            leaf if leaf.dtype == dtype else jax.lax.bitcast_convert_type(leaf, dtype)
-            for leaf, dtype in zip(fetched, form.dtypes, strict=True)
-        ]
-        return False, jnp.uint32(0), rows, more, chunk
-
-    cursor = refuse_vmap(cursor, mistake("iterator", "one iterator", "one under vmap", _MAP_FIX))
-    needs_refill = (cursor.row >= cursor.rows) & ((cursor.more != 0) | check)
-    # Runs once or not at all. A `cond` would copy the chunk at every step.
-    _, row, rows, more, chunk = jax.lax.while_loop(
-        lambda carry: carry[0], refill, (needs_refill, cursor.row, cursor.rows, cursor.more, chunk)
-    )
-    found = row < rows
-    leaves = [jax.lax.dynamic_index_in_dim(leaf, row, keepdims=False) for leaf in chunk]
-    leaves = [jnp.where(found, leaf, jnp.zeros_like(leaf)) for leaf in leaves]
-    step = found.astype(jnp.uint32)
-    cursor = _Cursor(
-        cursor.source, cursor.position + step, cursor.streak + step, row + step, rows, more
-    )
-    return cursor, chunk, leaves
-
-
-def _fetch(form: BatchForm, check: bool, request: jax.Array) -> tuple[np.ndarray, list[np.ndarray]]:
-    number, position, wanted = np.asarray(request).tolist()
-    leaves, count, more = _find(number).take(position, wanted)
-    if check and not count:
+def _answer(format: ByteFormat, check: bool, request: bytes) -> bytes:
+    number, position = _PAIR.unpack(request)
+    if (source := _SOURCES.get(number)) is None:
+        raise ValueError(mistake("iterator", "a source", "one that outlived its own", _SINGLE_USE))
+    if (reply := source.take(position)) is None and check:
         raise ValueError(past_the_end(position))
-    chunk = form.zeros(form.chunk_size)
-    for padded, leaf in zip(chunk, leaves, strict=True):
-        padded[:count] = leaf
-    return np.array([count, more], np.uint32), [_split_64_bits(leaf) for leaf in chunk]
+    return reply or _PAIR.pack(position, False) + bytes(format.size)
 
 
-def _split_64_bits(leaf: np.ndarray) -> np.ndarray:
-    """Splits 64-bit numbers in two, since a callback's thread may not see `enable_x64`."""
-    wide = leaf.dtype.itemsize == 8 and leaf.dtype.kind in "iuf"
-    return leaf[..., None].view(np.uint32) if wide else leaf
+class _Source:
+    """A Python iterator that stays one batch ahead, so that `has_next` need read nothing.
+
+    A batch is held as its bytes, or as None after the end. An error takes the place of its batch,
+    and is raised only when that batch is asked for.
+    """
+
+    def __init__(self, iterable: Iterable[PyTree]) -> None:
+        self._items, self._x64 = iter(iterable), jax.config.values["jax_enable_x64"]
+        self.format: Any = None
+        # The position, its batch, and the next if that has been read. It is replaced whole, so
+        # that an interrupt cannot leave it half set.
+        self._held: tuple[Any, ...] = (0, self._read(0))
+
+    def __del__(self) -> None:
+        # A program that was given the last iterator may still be running, and want batches.
+        try:
+            jax.effects_barrier()
+        except Exception:  # A program's error belongs to its results, and at exit JAX may be gone.
+            return
+
+    def take(self, position: int) -> bytes | None:
+        """The reply for this position, or None at the end."""
+        count, batch, *ahead = self._held
+        if position != count % 2**32:
+            found = f"position {position}, which was read already"
+            raise ValueError(mistake("iterator", "the latest position", found, _SINGLE_USE))
+        if isinstance(batch, Exception):
+            raise batch
+        if batch is None:
+            return None
+        if not ahead:
+            # An interrupt while reading may drop a batch or finish a generator, and leaves this.
+            self._held = count, batch, lost_batches("Reading the source")
+            try:
+                ahead = [self._read(count + 1)]
+            except Exception as error:
+                ahead = [error]
+        self._held = count + 1, *ahead
+        return _PAIR.pack((count + 1) % 2**32, ahead[0] is not None) + batch
+
+    def _read(self, number: int) -> bytes | None:
+        """The next batch. It is copied at once, since a source may fill the same array again."""
+        for item in self._items:
+            leaves, structure = jax.tree_util.tree_flatten(item)
+            usual = tuple(type(x) is np.ndarray and (x.shape, x.dtype) for x in leaves)
+            if (structure, usual) != self.format:
+                leaves = self._checked(item, f"batch {number}")
+            return b"".join([x.tobytes() for x in leaves])
+        return None
+
+    def _checked(self, item: PyTree, name: str) -> list[np.ndarray]:
+        """The leaves in JAX's dtypes. The first batch sets the format."""
+        with jax.enable_x64(self._x64):  # A callback's thread may have another setting.
+            named = {path: np.asarray(as_array(x, path)) for path, x in named_leaves(item, name)}
+        found = ByteFormat.of(list(named.values()))._replace(structure=jax.tree.structure(item))
+        due = self.format = self.format or found
+        if found.structure != due.structure:
+            raise ValueError(mistake(name, f"{due[0]}, like batch 0", found[0], _ALIKE))
+        for path, *both in zip(named, due.leaves, found.leaves, strict=True):
+            if both[0] != both[1]:
+                wanted, got = (f"{dtype} of shape {shape}" for shape, dtype in both)
+                raise ValueError(mistake(path, f"{wanted}, like batch 0", got, _ALIKE))
+        return list(named.values())

@@ -24,7 +24,7 @@ def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
 
     Over an `ArrayDataset` it is a pure value, which can be built under `jit`, mapped, saved and
     replayed. Over any other iterable of equally shaped pytrees it is single-use: the first batch
-    is read now, and compiled code fetches the rest from the host in chunks.
+    is read now, and compiled code fetches the rest from the host, one at a time.
 
     >>> def step(iterator, _):
     ...     return get_next(iterator)

@@ -12,7 +12,8 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
 from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host_env import (
+from jaxagents.envs.host.collector import HostCollector
+from jaxagents.envs.host.env import (
     Infos,
     Layout,
     Leaves,
@@ -22,7 +23,6 @@ from jaxagents.envs.host_env import (
     end_flags,
     snapshot,
 )
-from jaxagents.envs.host_loop import HostCollector
 from jaxagents.envs.suites.ale import Games
 from jaxagents.envs.suites.common import is_a
 

@@ -10,7 +10,7 @@ from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.flags import as_flags
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host_env import Layout, Result, SingleEnv, all_layers, snapshot
+from jaxagents.envs.host.env import Layout, Result, SingleEnv, all_layers, snapshot
 from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import is_a
 

@@ -4,14 +4,13 @@ Each array that passes between the two has a price. So a step gives its `Outcome
 bytes, its *packet*, which holds the leaves end to end.
 """
 
-import math
 import struct
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.errors import mistake, named_leaves
+from jaxagents._core.packets import ByteFormat, to_bytes
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import (
     call_host,
@@ -28,8 +28,8 @@ from jaxagents._core.unstable import (
     refusing_jax,
     wait_for_programs,
 )
-from jaxagents.envs.host_env import HostEnv, as_rewards, keep_info, kept_of, snapshot
-from jaxagents.envs.interrupts import CTRL_C
+from jaxagents.envs.host.env import HostEnv, as_rewards, keep_info, kept_of, snapshot
+from jaxagents.envs.host.interrupts import CTRL_C
 from jaxagents.envs.outcome import Outcome
 from jaxagents.envs.policy import TimeStep, first_timestep
 
@@ -45,31 +45,6 @@ _FAILED = (
 STAMP = struct.Struct("I")  # A packet begins with the stamp, and goes on with the observation.
 # The lanes that last reset each environment, by the environment's identity.
 _OWNERS: "weakref.WeakValueDictionary[int, HostLanes]" = weakref.WeakValueDictionary()
-
-
-class ByteFormat(NamedTuple):
-    """The arrays of a tree, which `to_bytes` lays end to end as bytes."""
-
-    structure: Any
-    leaves: tuple[tuple[tuple[int, ...], Any], ...]  # Shapes and dtypes.
-
-    @classmethod
-    def of(cls, tree: PyTree) -> "ByteFormat":
-        leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple((x.shape, x.dtype) for x in leaves))
-
-    def unpack(self, data: Any) -> PyTree:
-        """The tree in the last axis of `data`. Of a NumPy array, it gives views."""
-        leaves, end = [], 0
-        for shape, dtype in self.leaves:
-            start, end = end, end + math.prod(shape) * dtype.itemsize
-            leaves.append(data[..., start:end].view(dtype).reshape(data.shape[:-1] + shape))
-        return self.structure.unflatten(leaves)
-
-
-@jax.jit
-def to_bytes(tree: PyTree) -> jax.Array:
-    return jnp.concatenate([x.ravel().view(jnp.uint8) for x in jax.tree.leaves(tree)])
 
 
 def outcome_before(timestep: TimeStep, stamp: Any, has_filler: bool) -> Outcome:

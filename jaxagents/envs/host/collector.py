@@ -13,6 +13,7 @@ from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
 from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake
+from jaxagents._core.packets import ByteFormat, to_bytes
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree
@@ -21,15 +22,9 @@ from jaxagents.compiling.programs import Programs, Watched
 from jaxagents.envs import compiled_loop, evaluation
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.evaluation import Evaluation
-from jaxagents.envs.host_env import EnvList, HostEnv, refuse_drawing
-from jaxagents.envs.host_lanes import (
-    ByteFormat,
-    HostLanes,
-    TracedLanes,
-    outcome_before,
-    to_bytes,
-)
-from jaxagents.envs.interrupts import CTRL_C
+from jaxagents.envs.host.env import EnvList, HostEnv, refuse_drawing
+from jaxagents.envs.host.interrupts import CTRL_C
+from jaxagents.envs.host.lanes import HostLanes, TracedLanes, outcome_before
 from jaxagents.envs.outcome import Outcome, steps_from
 from jaxagents.envs.policy import Policy, TimeStep, act, policy_programs
 from jaxagents.envs.policy_state import Carried, changed_leaves, split

@@ -1,0 +1,1 @@
+"""Environments that run in Python: their protocol, their lanes, and the two loops over them."""
