@@ -83,7 +83,7 @@ class Node:
     """
 
     path: str
-    read: Callable[[Any], Any]
+    read: Callable[..., Any]
     name: Any = None
     scope: Iterable[_Names] | None = None
     is_bound: bool = True
@@ -206,7 +206,7 @@ class Walk:
         if "sample" in names.attributes:  # A Gymnasium space draws from these.
             self.words |= {"np_random", "spaces"}
 
-        def variable(name: str, read: Callable[[Any], Any]) -> Node:
+        def variable(name: str, read: Callable[..., Any]) -> Node:
             return Node(name, read, name, scope.values(), is_bound=False)
 
         yield Node(path, attrgetter("__code__"), same_if="keys")

@@ -138,4 +138,4 @@ def _position(source: Any) -> object:
         return source.getstate()
     if isinstance(source, np.random.RandomState):
         return repr(source.get_state(legacy=False))
-    return repr(source.bit_generator.state) if isinstance(source, GENERATORS) else object()
+    return repr(source.bit_generator.state) if isinstance(source, np.random.Generator) else object()

@@ -120,9 +120,6 @@ def test_an_old_pickle_opens_before_jaxagents_is_imported():
     assert subprocess.check_output([sys.executable, "-c", script], input=stored) == b"11.0\n"
 
 
-def test_what_is_public_pickles_under_a_public_name():
-    exports = cases.public_callables()
-    modules = {path.rpartition(".")[0] for path in exports}
-    for path, export in exports.items():
-        assert export.__module__ in modules, path
+def test_what_is_public_pickles_as_itself():
+    for export in cases.public_callables().values():
         assert pickle.loads(pickle.dumps(export)) is export

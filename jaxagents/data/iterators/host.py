@@ -74,6 +74,7 @@ class HostIterator(DatasetIterator[Any]):
         if (format := self.format) is None:
             fix = "An empty source gives no shapes: ask has_next first, outside compiled code."
             raise ValueError(mistake("get_next", "a batch", "the end of the data at once", fix))
+        reply: Any
         if compiling:
             pair = jnp.stack([self.source, self.position])
             pair = refuse_vmap(pair, mistake("iterator", "one", "one under vmap", _MAP_FIX))
@@ -94,7 +95,8 @@ def open_iterable(iterable: Iterable[PyTree]) -> HostIterator:
     require_eager("Opening a Python iterable", fix)
     number = next(_numbers)
     _SOURCES[number] = source = _Source(iterable)
-    return HostIterator(*np.uint32([number, 0, source.format is not None]), source.format)
+    more = np.uint32(source.format is not None)
+    return HostIterator(np.uint32(number), np.uint32(0), more, source.format)
 
 
 def _answer(format: ByteFormat, check: bool, request: bytes) -> bytes:
