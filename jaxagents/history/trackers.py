@@ -19,7 +19,7 @@ from jaxagents._core.runs import Flags, preceding
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.moments import RunningMoments, Sum, clipped, masked_mean
 from jaxagents.history.steps import Steps, flags_of, in_lanes
-from jaxagents.targets.recurrence import Link, solve_forwards
+from jaxagents.targets.recurrence import Link, solve
 
 
 class Episodes(NamedTuple):
@@ -207,7 +207,8 @@ def _running_sum(x: jax.Array, afresh: jax.Array, decay: Any = 1) -> jax.Array:
     """`y[t] = decay * y[t - 1] + x[t]`, from zero in the first row and wherever `afresh`."""
     goes_on = spread(~afresh & preceding(jnp.ones_like(afresh), False), x.shape)
     link = Link(x, jnp.asarray(decay, x.dtype), goes_on)
-    if x.shape[1:] == (1,):  # XLA vectorises along the last axis.
+    if x.shape[1:] == (1,):  # XLA vectorises the last axis, so drop it if its size is 1.
         link = link.map(jnp.ravel)
-    # The parallel solver adds in blocks. Added one by one, a million float32s are off by 1%.
-    return solve_forwards(link, "parallel").reshape(x.shape)
+    # The solver runs backwards, so the rows are reversed. Its parallel method adds in blocks,
+    # which keeps digits: added one by one, a million float32s are off by 1%.
+    return solve(link.map(lambda rows: rows[::-1]), "parallel")[::-1].reshape(x.shape)

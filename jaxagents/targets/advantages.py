@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.devices import Method
 from jaxagents._core.types import ArrayLike
-from jaxagents.targets.inputs import Boundaries, evaluate
+from jaxagents.targets.inputs import Rows, evaluate
 
 
 def gae(
@@ -42,17 +42,10 @@ def gae(
     return evaluate(_gae, numbers, (terminated, truncated, valid, active), stop_gradient, method)
 
 
-def _gae(
-    boundaries: Boundaries,
-    rewards: jax.Array,
-    values: jax.Array,
-    next_values: jax.Array,
-    lambda_: jax.Array,
-    discount: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    difference = rewards + discount * next_values - values
-    advantages = boundaries.accumulate(difference, discount * lambda_)
-    return advantages, advantages + values
+def _gae(rows: Rows) -> tuple[jax.Array, jax.Array]:
+    difference = rows.rewards + rows.discount * rows.next_values - rows.values
+    advantages = rows.accumulate(difference, rows.discount * rows.lambda_)
+    return advantages, advantages + rows.values
 
 
 def vtrace(
@@ -84,23 +77,12 @@ def vtrace(
     return evaluate(_vtrace, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
-def _vtrace(
-    boundaries: Boundaries,
-    rewards: jax.Array,
-    values: jax.Array,
-    next_values: jax.Array,
-    ratios: jax.Array,
-    lambda_: jax.Array,
-    discount: jax.Array,
-    clip_rho: jax.Array,
-    clip_pg_rho: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    difference, decay = rewards + discount * next_values - values, discount * lambda_
-    errors = boundaries.accumulate(
-        jnp.minimum(clip_rho, ratios) * difference, decay * jnp.minimum(1, ratios)
-    )
-    advantages = jnp.minimum(clip_pg_rho, ratios) * (difference + decay * boundaries.next(errors))
-    return advantages, errors + values
+def _vtrace(rows: Rows) -> tuple[jax.Array, jax.Array]:
+    difference = rows.rewards + rows.discount * rows.next_values - rows.values
+    decay = rows.discount * rows.lambda_
+    rho, c, pg_rho = (jnp.minimum(x, rows.ratios) for x in (rows.clip_rho, 1, rows.clip_pg_rho))
+    errors = rows.accumulate(rho * difference, decay * c)
+    return pg_rho * (difference + decay * rows.next(errors)), errors + rows.values
 
 
 def retrace(
@@ -128,15 +110,7 @@ def retrace(
     return evaluate(_retrace, numbers, (terminated, truncated, valid), stop_gradient, method)
 
 
-def _retrace(
-    boundaries: Boundaries,
-    rewards: jax.Array,
-    q_values: jax.Array,
-    next_values: jax.Array,
-    ratios: jax.Array,
-    lambda_: jax.Array,
-    discount: jax.Array,
-) -> jax.Array:
-    decay = discount * lambda_ * jnp.minimum(1, boundaries.next(ratios))
-    term = rewards + discount * next_values - decay * boundaries.next(q_values)
-    return boundaries.accumulate(term, decay)
+def _retrace(rows: Rows) -> jax.Array:
+    decay = rows.discount * rows.lambda_ * jnp.minimum(1, rows.next(rows.ratios))
+    term = rows.rewards + rows.discount * rows.next_values - decay * rows.next(rows.q_values)
+    return rows.accumulate(term, decay)

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_array, as_bounded, as_fraction, as_real, sum_dtype
+from jaxagents._core.arrays import as_array, as_bounded, as_real, sum_dtype
 from jaxagents._core.checks import check_shape
 from jaxagents._core.devices import Method, check_method
 from jaxagents._core.errors import is_traced, mistake
@@ -19,26 +19,31 @@ from jaxagents._core.rows import mask, spread
 from jaxagents.targets.recurrence import Link, solve
 
 _FLAGS = ("terminated", "truncated", "valid", "active")
-_DECAYS = ("discount", "lambda_")
-_CLIPS = ("clip_rho", "clip_pg_rho")
-_NEVER_NEGATIVE = dict.fromkeys(_CLIPS, "To clip nothing, pass float('inf').")
-_NEVER_NEGATIVE["ratios"] = "For log-ratios, pass jnp.exp(log_ratios)."
+_MAY_BE_SCALARS = ("discount", "lambda_", "clip_rho", "clip_pg_rho")
+# The least and the greatest value of each number that has limits, and the advice beyond them.
+_LIMITS = {
+    "discount": (-1, 1, "Use a value such as 0.99."),
+    "lambda_": (0, 1, "Use a value such as 0.95."),
+    "ratios": (0, math.inf, "For log-ratios, pass jnp.exp(log_ratios)."),
+    "clip_rho": (0, math.inf, "To clip nothing, pass float('inf')."),
+    "clip_pg_rho": (0, math.inf, "To clip nothing, pass float('inf')."),
+}
 _WITHIN_A_TURN = {"discount": 1, "lambda_": 1, "next_values": 0}
 
 
-@dataclass(frozen=True)
-class Boundaries:
-    """Where the runs of `[T, ...]` rows end, with the operations that must stop there."""
+class Rows(SimpleNamespace):
+    """What an equation reads: its target's numbers, as attributes, and where their runs end.
+
+    The numbers are `[T, ...]` floats of one dtype, or scalars. They are zero in invalid rows, and
+    `next_values` is also zero in terminated ones.
+    """
 
     goes_on: jax.Array
     method: Method
 
-    def link(self, term: jax.Array, decay: jax.Array) -> Link:
-        return Link(term, decay, self.goes_on)
-
     def accumulate(self, term: jax.Array, decay: jax.Array) -> jax.Array:
         """`x[t] = term[t] + decay[t] * x[t + 1]`, within each run."""
-        return solve(self.link(term, decay), self.method)
+        return solve(Link(term, decay, self.goes_on), self.method)
 
     def next(self, x: jax.Array) -> jax.Array:
         """The next row's `x` within each run, and zero at its end."""
@@ -53,11 +58,9 @@ def evaluate(
     method: Method,
     static: tuple[Any, ...] = (),
 ) -> Any:
-    """Calls `equation(boundaries, *static, **numbers)`, jitted.
+    """Calls `equation(rows, *static)`, jitted, on the `Rows` of these numbers.
 
-    `flags` is (terminated, truncated, valid), and then `active` if the target takes it. The
-    equation gets floats of one dtype that are zero in invalid rows, and `next_values` that are
-    also zero in terminated ones.
+    `flags` is (terminated, truncated, valid), and then `active` if the target takes it.
     """
     check_method(method)
     for name, value in {**numbers, "terminated": flags[0]}.items():
@@ -70,19 +73,12 @@ def evaluate(
     for name, value in given.items():
         _check_flags(value, name, shape)
     for name, value in numbers.items():
-        if name == "discount":
-            fix = "Use a value such as 0.99."
-            numbers[name] = as_bounded(value, name, -1, 1, fix, given.get("valid"))
-        elif name == "lambda_":
-            numbers[name] = as_fraction(value, name, given.get("valid"))
-        elif name in _NEVER_NEGATIVE:
-            fix = _NEVER_NEGATIVE[name]
-            numbers[name] = as_bounded(value, name, 0, math.inf, fix, given.get("valid"))
+        if name in _LIMITS:
+            numbers[name] = as_bounded(value, name, *_LIMITS[name], given.get("valid"))
         else:
             numbers[name] = as_real(value, name)
-    for name, value in numbers.items():
-        if name not in _DECAYS + _CLIPS or jnp.ndim(value):
-            check_shape(value, name, shape, "rewards")
+        if name not in _MAY_BE_SCALARS or jnp.ndim(numbers[name]):
+            check_shape(numbers[name], name, shape, "rewards")
     wrong = not_flags(*(spread(jnp.asarray(x), shape) for x in flags if is_traced(x)))
     return _evaluate(equation, static, bool(stop_gradient), method, numbers, given, wrong)
 
@@ -112,18 +108,20 @@ def _evaluate(
     flags: dict[str, jax.Array],
     wrong: jax.Array | None,
 ) -> Any:
-    numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))  # For `jax.disable_jit`.
+    # Under `jax.disable_jit`, the arguments arrive as NumPy arrays and Python floats.
+    numbers, flags = jax.tree.map(jnp.asarray, (numbers, flags))
     shape = numbers["rewards"].shape
     flags = {name: spread(x, shape) for name, x in flags.items()}
     if shape[1:] == (1,):  # XLA vectorises the last axis, so drop it if its size is 1.
         numbers, flags, wrong = jax.tree.map(
             lambda x: x[:, 0] if x.ndim else x, (numbers, flags, wrong)
         )
-    dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _DECAYS + _CLIPS))
+    dtype = sum_dtype(*(x for name, x in numbers.items() if name not in _MAY_BE_SCALARS))
     numbers = {name: x.astype(dtype) for name, x in numbers.items()}
     if wrong is not None:
         numbers["rewards"] = spoil(wrong & flags.get("valid", True), numbers["rewards"])
-    for name in sorted(numbers.keys() & _NEVER_NEGATIVE):
+    # A traced number could not be refused, so a negative ratio or clip becomes NaN.
+    for name in sorted(numbers.keys() & {"ratios", "clip_rho", "clip_pg_rho"}):
         numbers[name] = jnp.where(numbers[name] < 0, jnp.nan, numbers[name])
     if "valid" in flags:
         numbers = {k: jnp.where(flags["valid"], x, 0) if x.ndim else x for k, x in numbers.items()}
@@ -139,7 +137,7 @@ def _evaluate(
         if not stop_gradient:
             # Rows outside any turn reach no result, but a NaN in them would reach the gradient.
             numbers = mask(_in_a_turn(active, goes_on), numbers)
-    results = equation(Boundaries(goes_on, method), *static, **numbers)
+    results = equation(Rows(goes_on=goes_on, method=method, **numbers), *static)
     if "active" in flags:
         results = mask(active, results)
     return jax.tree.map(lambda x: x.reshape(shape), results)

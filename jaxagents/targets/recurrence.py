@@ -70,11 +70,6 @@ def solve(link: Link, method: Method) -> jax.Array:
     )
 
 
-def solve_forwards(link: Link, method: Method) -> jax.Array:
-    """The same from the first row on: `goes_on[t]` joins row `t` to `t - 1`, and is False at 0."""
-    return solve(link.map(lambda x: x[::-1]), method)[::-1]
-
-
 def _sequential(link: Link) -> jax.Array:
     if link.term.ndim == 1 and len(link.term) >= _LONG and has_vmap_rules():
         return with_vmap_rule(_in_parts, _side_by_side)(link)

@@ -25,7 +25,8 @@ from jaxagents._core.devices import Method
 from jaxagents._core.errors import static_int
 from jaxagents._core.runs import following
 from jaxagents._core.types import ArrayLike
-from jaxagents.targets.inputs import Boundaries, evaluate
+from jaxagents.targets.inputs import Rows, evaluate
+from jaxagents.targets.recurrence import Link
 
 
 def discounted_returns(
@@ -54,15 +55,11 @@ def discounted_returns(
     return evaluate(_discounted, numbers, flags, stop_gradient, method)
 
 
-def _discounted(
-    boundaries: Boundaries,
-    rewards: jax.Array,
-    discount: jax.Array,
-    next_values: jax.Array | None = None,
-) -> jax.Array:
-    if next_values is not None:
-        rewards = rewards + discount * jnp.where(boundaries.goes_on, 0, next_values)
-    return boundaries.accumulate(rewards, discount)
+def _discounted(rows: Rows) -> jax.Array:
+    term = rows.rewards
+    if hasattr(rows, "next_values"):
+        term += rows.discount * jnp.where(rows.goes_on, 0, rows.next_values)
+    return rows.accumulate(term, rows.discount)
 
 
 def lambda_returns(
@@ -87,15 +84,9 @@ def lambda_returns(
     return evaluate(_lambda, numbers, (terminated, truncated, valid, active), stop_gradient, method)
 
 
-def _lambda(
-    boundaries: Boundaries,
-    rewards: jax.Array,
-    next_values: jax.Array,
-    lambda_: jax.Array,
-    discount: jax.Array,
-) -> jax.Array:
-    estimate = jnp.where(boundaries.goes_on, 1 - lambda_, 1) * next_values
-    return boundaries.accumulate(rewards + discount * estimate, discount * lambda_)
+def _lambda(rows: Rows) -> jax.Array:
+    estimate = jnp.where(rows.goes_on, 1 - rows.lambda_, 1) * rows.next_values
+    return rows.accumulate(rows.rewards + rows.discount * estimate, rows.discount * rows.lambda_)
 
 
 def n_step_returns(
@@ -120,14 +111,12 @@ def n_step_returns(
     return evaluate(_n_step, numbers, flags, stop_gradient, method, static)
 
 
-def _n_step(
-    boundaries: Boundaries, n: int, rewards: jax.Array, next_values: jax.Array, discount: jax.Array
-) -> jax.Array:
-    returns = rewards + discount * next_values
+def _n_step(rows: Rows, n: int) -> jax.Array:
+    returns = rows.rewards + rows.discount * rows.next_values
     # Windows start one row long. `link` puts `span` more rows in front of each, and `span`
     # doubles, so the binary digits of n - 1 say which links to apply.
-    link, span = boundaries.link(jnp.where(boundaries.goes_on, rewards, returns), discount), 1
-    more = min(n, len(rewards)) - 1
+    link = Link(jnp.where(rows.goes_on, rows.rewards, returns), rows.discount, rows.goes_on)
+    span, more = 1, min(n, len(returns)) - 1
     while span <= more:
         ahead = partial(following, by=span)
         if more & span:
