@@ -70,9 +70,9 @@ def sum_dtype(*arrays: Any) -> np.dtype:
     return np.dtype(np.float64 if wide else np.float32)
 
 
-def as_fraction(value: Any, name: str, valid: Any = None) -> Any:
-    """Checks that a discount or the like lies in [0, 1], wherever it is concrete and `valid`."""
-    return as_bounded(value, name, 0, 1, "Use a value such as 0.99.", valid)
+def as_fraction(value: Any, name: str) -> Any:
+    """Checks that a discount or the like lies in [0, 1], wherever it is concrete."""
+    return as_bounded(value, name, 0, 1, "Use a value such as 0.99.")
 
 
 def as_bounded(value: Any, name: str, low: float, high: float, fix: str, valid: Any = None) -> Any:
@@ -83,7 +83,7 @@ def as_bounded(value: Any, name: str, low: float, high: float, fix: str, valid: 
     if not isinstance(array, jax.core.Tracer):
         numbers = np.asarray(array)
         wrong = (numbers < low) | (numbers > high)
-        if not numbers.ndim:  # In an array, a NaN may be padding.
+        if not numbers.ndim:  # Only a lone NaN is refused: one in an array may be padding.
             wrong |= numbers != numbers
         leads = valid is not None and np.shape(valid) == numbers.shape[: np.ndim(valid)]
         if leads and not is_traced(valid):
@@ -100,7 +100,8 @@ def cast(
     if array.dtype == dtype:
         return array
     if rounds and array.dtype == np.float64 and dtype == np.float32:
-        # The usual case, at every step of a host environment. NumPy spots an overflow for free.
+        # A host environment needs this cast at every step. It is quickest to let NumPy raise on
+        # an overflow, and to search for the value only then.
         with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
             return array.astype(dtype)
     with np.errstate(over="ignore", invalid="ignore"):

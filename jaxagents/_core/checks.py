@@ -66,6 +66,6 @@ def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: 
         raise ValueError(mistake(name, f"the structure of {like}", " and ".join(odd), fix))
     for place, (leaf, model) in enumerate(zip(leaves, models, strict=True)):
         if (leaf.dtype, leaf.shape[outer_rank:]) != (model.dtype, model.shape[outer_rank:]):
-            path, _ = list(named_leaves(tree, name))[place]  # Only now, since naming is slow.
+            path, _ = list(named_leaves(tree, name))[place]  # Naming every leaf would be slow.
             got, wanted = (f"{x.dtype}{list(x.shape[outer_rank:])}" for x in (leaf, model))
             raise ValueError(mistake(path, f"{wanted}, like {like}", got, "Cast or reshape it."))

@@ -3,7 +3,7 @@
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_args
 
 import jax
@@ -60,6 +60,13 @@ def static_int(value: Any, name: str, minimum: int = 0) -> int:
     return operator.index(value)
 
 
+def static_shape(value: Any, name: str, fix: str) -> tuple[int, ...]:
+    """Returns a sequence of sizes as a tuple of Python ints."""
+    if not isinstance(value, Sequence):
+        raise TypeError(mistake(name, "a tuple of ints", repr(value), fix))
+    return tuple(static_int(size, f"{name}[{axis}]") for axis, size in enumerate(value))
+
+
 def check_choice(value: Any, name: str, choices: Any) -> None:
     """Refuses a value that the `Literal` type `choices` does not list."""
     if value not in get_args(choices):
@@ -73,7 +80,7 @@ def fail_if(condition: Any, describe: Callable[..., str], *values: Any) -> None:
     """
 
     def check(condition: Any, *values: Any) -> None:
-        # Tested again because `vmap` runs both branches of a `cond`.
+        # The condition is tested again here, because `vmap` runs both branches of a `cond`.
         if condition:
             raise ValueError(describe(*(np.asarray(value) for value in values)))
 

@@ -37,11 +37,13 @@ def not_flags(*values: Any) -> jax.Array | None:
     return functools.reduce(jnp.logical_or, wrong) if wrong else None
 
 
-def refuse_not_flags(value: Any, name: str, fix: str = _FIX) -> None:
-    """Raises from compiled code if a traced flag is neither 0 nor 1. Booleans cost nothing."""
+def checked_flags(value: Any, name: str, fix: str = _FIX) -> Array:
+    """`as_flags`, which also refuses traced numbers, from compiled code. Booleans cost nothing."""
+    flags = as_flags(value, name)
     if (wrong := not_flags(value)) is not None:
         count = wrong.sum()
         fail_if(count > 0, lambda n: mistake(name, _EXPECTED, f"{n} other numbers", fix), count)
+    return flags
 
 
 def holds_nan(x: Any) -> bool:

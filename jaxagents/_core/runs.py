@@ -34,7 +34,7 @@ class Flags(NamedTuple):
 
     terminated: Any
     truncated: Any
-    valid: Any  # None means all valid. Then only `done` and `goes_on` work.
+    valid: Any  # None means that every row is valid. Only `done` and `goes_on` allow that.
     is_first: Any = None  # None unless it was given. See `with_is_first`.
 
     @property
@@ -89,7 +89,7 @@ class Flags(NamedTuple):
 
     def _joined(self) -> Any:
         """`[T - 1, ...]`: whether each row and the next are in one run."""
-        # A derived `is_first` is not needed here: the row before one has already ended its run.
+        # Only a given `is_first` can end a run. A derived one follows an end or an invalid row.
         valid, is_first = self.valid, self.is_first
         may_join = valid[1:] if is_first is None else valid[1:] & ~is_first[1:]
         return valid[:-1] & ~self.done[:-1] & may_join

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxagents._core.arrays import as_arrays
-from jaxagents._core.checks import check_leading, check_shape
+from jaxagents._core.checks import check_shape
 from jaxagents._core.devices import on_any_mesh
 from jaxagents._core.errors import fail_if, mistake, require_concrete, static_int
 from jaxagents._core.pytrees import pytree
@@ -21,17 +20,9 @@ from jaxagents._core.runs import Flags
 from jaxagents._core.types import Tree
 from jaxagents.history.fields import FIELDS
 from jaxagents.history.packed_order import Order, packed_order
-from jaxagents.history.steps import (
-    Changes,
-    Steps,
-    checked_steps,
-    fields_of,
-    flags_of,
-    store_is_first,
-    with_ends_marked,
-)
+from jaxagents.history.steps import Changes, Steps, checked_steps, flags_of, movable, with_flags
 
-_UNROLL = 4  # Of the loop in `_first_fit`. It halves the kernels that an accelerator launches.
+_UNROLL = 4  # Unrolling the loop in `_first_fit` halves the kernels that an accelerator launches.
 
 
 @pytree
@@ -52,14 +43,12 @@ class Lanes(Steps):
 
     def pack(self, tree: Tree) -> Tree:
         """Moves a pytree in the original layout into these lanes, with zeros in the padding."""
-        tree = store_is_first(as_arrays(tree, "tree"))
-        check_leading(tree, "tree", self._shape, "the original steps")
+        tree = movable(tree, self._shape, "the original steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: Tree) -> Tree:
         """Moves a `[length, num_lanes, ...]` pytree back to the original layout, zero elsewhere."""
-        tree = store_is_first(as_arrays(tree, "tree"))
-        check_leading(tree, "tree", self._source.shape, "the lanes")
+        tree = movable(tree, self._source.shape, "the lanes")
         return put_rows(tree, self._shape, self._source, self.valid)
 
     def replace(self, **fields: Unpack[Changes]) -> Self:
@@ -101,7 +90,7 @@ def fit_into_lanes(steps: Steps, length: int, num_lanes: int | None, check: bool
     length, order = static_int(length, "length", 1), _order(flags_of(steps))
     if num_lanes is None:
         require_concrete(order, "to_lanes without num_lanes", "Pass num_lanes.")
-        # First fit leaves at most one lane half empty.
+        # First fit leaves at most one lane half empty, so this many lanes are always enough.
         source, valid = _first_fit(order, length, 2 * steps.valid.size // length + 1)
         source, valid = (x[:, : int(valid[0].sum())] for x in (source, valid))
     else:
@@ -132,8 +121,8 @@ def _order(flags: Flags) -> Order:
 @on_any_mesh
 def _move(steps: Steps, source: jax.Array, valid: jax.Array) -> Lanes:
     shape = steps.shape
-    moved = take_rows(with_ends_marked(steps), shape, source, valid)
-    return Lanes._unchecked(fields_of(moved) | {"_source": source, "_shape": shape})
+    moved = take_rows(with_flags(steps, flags_of(steps).with_ends_marked()), shape, source, valid)
+    return Lanes._unchecked(vars(moved) | {"_source": source, "_shape": shape})
 
 
 @partial(jax.jit, static_argnums=(1, 2))

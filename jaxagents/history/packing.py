@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_arrays, as_fraction, as_real, sum_dtype
-from jaxagents._core.checks import check_leading, check_shape, same_structure
+from jaxagents._core.arrays import as_arrays, as_real, sum_dtype
+from jaxagents._core.checks import check_shape, same_structure
 from jaxagents._core.devices import Method, check_method, on_any_mesh
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.rows import mask, put_rows, spread, take_rows
 from jaxagents._core.types import Array, ArrayLike, PyTree, Tree
 from jaxagents.history.packed_order import packed_order
-from jaxagents.history.steps import Steps, checked_steps, flags_of, store_is_first
-from jaxagents.specs import spec_features
-from jaxagents.specs.features import plain_features
+from jaxagents.history.steps import Steps, checked_steps, flags_of, movable
+from jaxagents.history.windows import as_discount
+from jaxagents.specs.features import plain_features, spec_features
 from jaxagents.targets.recurrence import Link, solve
 
 Feature = Literal["batch_sizes", "observation_features", "actions", "rewards", "returns"]
@@ -140,15 +140,13 @@ class PackedHistoryFeatures:
     def pack(self, tree: Tree) -> Tree:
         """Moves a pytree that leads with the steps' `[T]` or `[T, B]` into the packed `[N]`."""
         self._require_one("pack")
-        tree = store_is_first(as_arrays(tree, "tree"))
-        check_leading(tree, "tree", self._shape, "the packed steps")
+        tree = movable(tree, self._shape, "the packed steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: Tree) -> Tree:
         """The reverse of `pack`. Invalid rows come back zero."""
         self._require_one("unpack")
-        tree = store_is_first(as_arrays(tree, "tree"))
-        check_leading(tree, "tree", self._source.shape, "the packed rows")
+        tree = movable(tree, self._source.shape, "the packed rows")
         return put_rows(tree, self._shape, self._source, self.valid)
 
     def trim(self) -> PackedHistoryFeatures:
@@ -230,7 +228,7 @@ def pack_history(
     """
     check_method(method)
     steps = as_arrays(steps, "steps") if isinstance(steps, Steps) else checked_steps(steps)
-    discount = as_fraction(discount_factor, "discount_factor")
+    discount = as_discount(discount_factor, "discount_factor")
     future = None if next_values is None else as_real(next_values, "next_values")
     inputs = (steps, discount, future)
     if device is not None:
@@ -259,13 +257,10 @@ def _pack(
     method: Method,
 ) -> PackedHistoryFeatures:
     steps, discount = checked_steps(steps), jnp.asarray(discount)
-    if discount.ndim:
-        fix = "Use jax.vmap for several, or pack ja.discounted_returns for one a step."
-        raise ValueError(mistake("discount_factor", "a scalar", f"shape {discount.shape}", fix))
     shape = steps.shape
     if next_values is not None:
         check_shape(next_values, "next_values", steps.reward.shape, "reward")
-    if shape[1:] == (1,):  # XLA vectorises along the last axis.
+    if shape[1:] == (1,):  # XLA vectorises the last axis, so drop it if its size is 1.
         steps = jax.tree.map(lambda x: x[:, 0], steps)
     goes_on = flags_of(steps).goes_on
     source, sizes, num_steps = packed_order(steps.valid, goes_on, method)

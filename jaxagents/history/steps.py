@@ -13,25 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_arrays, namespace
-from jaxagents._core.checks import check_like
+from jaxagents._core.arrays import as_array, as_arrays, namespace
+from jaxagents._core.checks import check_leading, check_like
 from jaxagents._core.chunks import build
 from jaxagents._core.errors import is_traced, mistake, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.runs import Flags
-from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.fields import (
-    FIELDS,
-    Fields,
-    checked,
-    own,
-    reward_shape_of,
-    warn_of_lists,
-)
+from jaxagents._core.types import ArrayLike, PyTree, Tree
+from jaxagents.history.fields import FIELDS, Fields, checked, own, reward_shape_of, warn_of_lists
 from jaxagents.history.logs.reading import from_columns
-from jaxagents.history.slicing import ALL, take_lanes, time_and_lanes
 
+_ALL = slice(None)
 _stored = itemgetter(*FIELDS)
 
 
@@ -96,7 +89,7 @@ class Steps:
     extras: PyTree
     info: PyTree
     _child_names = FIELDS
-    __iter__ = None  # Or Python would iterate through `__getitem__`.
+    __iter__ = None  # Without this, Python would iterate by calling `__getitem__`.
 
     def __init__(
         self,
@@ -131,7 +124,7 @@ class Steps:
             if len(episode.shape) != 1:
                 fix, found = "Call flatten() on a [T, B] rollout.", f"shape {episode.shape}"
                 raise ValueError(mistake(f"episode {number}", "[T] steps", found, fix))
-        # Checked once they are joined, which is far quicker than one by one.
+        # The episodes are checked once they are joined, which is far quicker than one by one.
         return checked_steps(_end_to_end(episodes, capacity))
 
     @staticmethod
@@ -256,13 +249,12 @@ class Steps:
     def __getitem__(self, index: slice | tuple[slice, slice | ArrayLike]) -> Steps:
         """`steps[a:b]` or `steps[a:b, lanes]`. A slice of time keeps its source's `is_first`."""
         _require_time(self)
-        time, lanes = time_and_lanes(index, self.shape)
+        time, lanes = _time_and_lanes(index, self.shape)
         steps = from_fields(fields_of(self))  # A slice of `Lanes` is plain steps.
-        if time != ALL:
-            # Derived from the slice alone, it would call the slice's first row an episode's start.
-            steps = with_flags(steps, flags_of(steps).with_is_first())
-            steps = jax.tree.map(lambda x: x[time], steps)
-        return steps if lanes is ALL else take_lanes(steps, lanes, self.shape[1])
+        if time != _ALL:
+            # Derived from the slice alone, `is_first` would mark its first row as a true start.
+            steps = jax.tree.map(lambda x: x[time], store_is_first(steps))
+        return steps if lanes is _ALL else _take_lanes(steps, lanes)
 
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
@@ -348,6 +340,13 @@ def store_is_first(tree: PyTree) -> PyTree:
     return jax.tree.map(stored, tree, is_leaf=lambda node: isinstance(node, Steps))
 
 
+def movable(tree: Tree, shape: tuple[int, ...], like: str) -> Tree:
+    """A user's `tree` as arrays that lead with `shape`, ready for its rows to be moved."""
+    tree = store_is_first(as_arrays(tree, "tree"))
+    check_leading(tree, "tree", shape, like)
+    return tree
+
+
 def checked_steps(steps: Any, host: bool = False) -> Steps:
     """Checks `Steps` at a public entry, since `jax.tree.map` can put anything in them.
 
@@ -387,6 +386,52 @@ def _require_time(steps: Steps) -> None:
 def _is_on_host(steps: Steps) -> bool:
     """Whether the flags are NumPy arrays. `replace` and `with_successors` then keep NumPy."""
     return isinstance(steps.terminated, np.ndarray)
+
+
+def _time_and_lanes(index: Any, shape: tuple[int, ...]) -> tuple[slice, Any]:
+    """The two parts of an `index` into rows of this `shape`. By default, every lane."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not 1 <= len(parts) <= len(shape):
+        expected = "[a:b] or [a:b, lanes]" if len(shape) == 2 else "[a:b], for steps of one lane"
+        fix = "To index further axes, index that leaf."
+        raise ValueError(mistake("index", expected, f"{len(parts)} indices", fix))
+    time, lanes = (*parts, _ALL)[:2]
+    if not isinstance(time, slice):
+        fix = "For one row, write steps[t : t + 1]. To draw rows, use ja.sample_windows."
+        raise TypeError(mistake("index", "a slice of time", type(time).__name__, fix))
+    if is_traced(time.start, time.stop, time.step):
+        fix = "They decide a shape, so make them static."
+        raise TypeError(mistake("index", "Python ints as bounds", "traced ones", fix))
+    if time.step not in (None, 1):
+        fix = "A stride would skip rewards and episode ends. Slice the leaves that you need."
+        raise ValueError(mistake("index", "consecutive rows", f"a stride of {time.step}", fix))
+    return time, lanes
+
+
+def _take_lanes(steps: Steps, lanes: Any) -> Steps:
+    """`x[:, lanes]` for each leaf."""
+    if isinstance(lanes, slice):
+        return jax.tree.map(lambda x: x[:, lanes], steps)
+    expected = "a slice, an int, a vector of ints, or a flag a lane"
+    if lanes is None or lanes is Ellipsis:
+        raise TypeError(mistake("lanes", expected, lanes))
+    lanes, num_lanes = as_array(lanes, "lanes"), steps.shape[1]
+    if lanes.dtype == bool and lanes.shape == (num_lanes,):
+        if is_traced(lanes):
+            fix = "They would decide a shape. Mask with `valid`, or pass the lanes' numbers."
+            raise TypeError(mistake("lanes", "concrete flags", "traced ones", fix))
+        lanes = np.flatnonzero(lanes)
+    if lanes.ndim > 1 or not jnp.issubdtype(lanes.dtype, jnp.integer):
+        raise TypeError(mistake("lanes", expected, f"{lanes.dtype}{list(lanes.shape)}"))
+    if is_traced(lanes):
+        # A lane that does not exist cannot be refused here, so it comes back as padding.
+        lanes = lanes.astype(int)
+        exists = ((-num_lanes <= lanes) & (lanes < num_lanes))[None]
+        return mask(exists, jax.tree.map(lambda x: jnp.asarray(x)[:, lanes], steps))
+    lanes = np.asarray(lanes, np.int64)
+    if (outside := lanes[(lanes < -num_lanes) | (lanes >= num_lanes)]).size:
+        raise ValueError(mistake("lanes", f"numbers of the {num_lanes} lanes", outside[0]))
+    return jax.tree.map(lambda x: x[:, lanes], steps)
 
 
 def _successors(observation: PyTree, flags: Flags) -> PyTree:

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_fraction
-from jaxagents._core.checks import check_shape
-from jaxagents._core.errors import mistake, static_int
+from jaxagents._core.errors import mistake, static_int, static_shape
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.runs import Flags, preceding
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.moments import RunningMoments, Sum, clipped, masked_mean
 from jaxagents.history.steps import Steps, flags_of, in_lanes
+from jaxagents.history.windows import as_discount
 from jaxagents.targets.recurrence import Link, solve
 
 
@@ -65,6 +64,7 @@ class EpisodeTracker:
     _seen_start: jax.Array
 
     def __post_init__(self) -> None:
+        # A pickled tree structure of format 1 or 2 passes a plain array here.
         vars(self).update(_returns=Sum.of(self._returns))
 
     @classmethod
@@ -94,14 +94,16 @@ def _track(
 
     carried = _carried_into(afresh, before)
     returns = carried._returns.add(_running_sum(reward, afresh))
-    # One sum counts two things: each step adds 2, and the episode's only start adds 1.
+    # One running sum holds the length and whether the start was seen, which saves a second solve:
+    # each step adds 2, and the start adds 1.
     counts = _running_sum(2 * valid.astype(jnp.uint32) + starts.astype(jnp.uint32), afresh)
     lengths = carried._lengths + (counts // 2).astype(jnp.int32)
     seen_start = carried._seen_start | (counts % 2 == 1)
 
     last = jax.tree.map(itemgetter(-1), EpisodeTracker(returns, lengths, seen_start))
     after = mask(~ends[-1], last)
-    if is_first is None:  # Then the first valid row of an idle lane is a start too.
+    if is_first is None:
+        # With no flag for starts, a lane that had no episode under way starts at its first step.
         seen_start |= (before._lengths == 0)[None] & (lengths > 0)
         after = dataclasses.replace(after, _seen_start=seen_start[-1] | ends[-1])
     return after, mask(ends & seen_start, Episodes(returns.value, lengths, ends))
@@ -127,6 +129,7 @@ class ReturnScaler:
     _returns: Sum
 
     def __post_init__(self) -> None:
+        # A pickled tree structure of format 1 or 2 passes a plain array here.
         vars(self).update(_returns=Sum.of(self._returns))
 
     @classmethod
@@ -148,9 +151,8 @@ class ReturnScaler:
         Invalid rows give zero. Until `G` has varied, rewards keep their own scale. The first few
         returns can be nearly equal, so the results are at most `clip` in size.
         """
-        check_shape(discount, "discount", (), "any one number")
         rows = _checked_rows(self._returns, steps)
-        returns, carried = _running_returns(self._returns, rows, as_fraction(discount, "discount"))
+        returns, carried = _running_returns(self._returns, rows, as_discount(discount))
         moments = self.moments.update(returns, rows.valid, axis_name=axis_name)
         deviation = jnp.sqrt(jnp.where(moments.variance == 0, 1, moments.variance))
         rewards = mask(rows.valid, rows.reward).astype(returns.dtype) / deviation[None, None]
@@ -179,10 +181,7 @@ def _running_returns(before: Sum, rows: Steps, discount: jax.Array) -> tuple[jax
 
 def _no_totals(num_lanes: int, reward_shape: Sequence[int]) -> Sum:
     """`[num_lanes, *reward_shape]` zeros."""
-    if not isinstance(reward_shape, Sequence):
-        fix = "For three agents, pass (3,)."
-        raise TypeError(mistake("reward_shape", "a tuple of ints", repr(reward_shape), fix))
-    sizes = [static_int(size, "reward_shape") for size in reward_shape]
+    sizes = static_shape(reward_shape, "reward_shape", "For three agents, pass (3,).")
     return Sum.of(jnp.zeros((static_int(num_lanes, "num_lanes"), *sizes), float))
 
 

@@ -92,10 +92,12 @@ def n_step_transition(
     return folded if len(windows.shape) == 2 else jax.tree.map(lambda x: x[0], folded)
 
 
-def as_discount(discount: ArrayLike) -> Any:
-    checked = as_fraction(discount, "discount")
+def as_discount(discount: ArrayLike, name: str = "discount") -> Any:
+    """One number in [0, 1]."""
+    checked = as_fraction(discount, name)
     if not isinstance(checked, float) and checked.ndim:
-        raise ValueError(mistake("discount", "a scalar", f"shape {checked.shape}"))
+        fix = "Use jax.vmap for several. For one a step, use a target such as discounted_returns."
+        raise ValueError(mistake(name, "a scalar", f"shape {checked.shape}", fix))
     return checked
 
 

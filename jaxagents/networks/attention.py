@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.checks import check_shape
 from jaxagents._core.errors import mistake, static_int
-from jaxagents._core.flags import as_flags, refuse_not_flags
+from jaxagents._core.flags import checked_flags
 from jaxagents._core.types import ArrayLike
 
 
@@ -33,15 +33,14 @@ def attention_mask(
     """
     if is_first is None:
         raise TypeError(mistake("is_first", "a flag a row", None, "Pass steps.is_first."))
-    starts, memory = as_flags(is_first, "is_first"), static_int(memory, "memory")
+    # A boolean mask could not show a bad flag as NaN, so traced ones are refused.
+    starts, memory = checked_flags(is_first, "is_first"), static_int(memory, "memory")
     if not starts.ndim or len(starts) < memory:
         fix = "Put the flags of the remembered rows in front."
         expected = f"shape [memory + T, B], with memory={memory}"
         raise ValueError(mistake("is_first", expected, starts.shape, fix))
-    refuse_not_flags(is_first, "is_first")  # A boolean mask could not show the mistake as NaN.
     if valid is not None:
-        refuse_not_flags(valid, "valid")
-        valid = as_flags(valid, "valid")
+        valid = checked_flags(valid, "valid")
         check_shape(valid, "valid", starts.shape, "is_first")
     reach = len(starts) if window is None else min(static_int(window, "window", 1), len(starts))
 

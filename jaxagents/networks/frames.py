@@ -11,10 +11,10 @@ from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
 from jaxagents._core.devices import on_any_mesh
 from jaxagents._core.errors import mistake, named_leaves, static_int
-from jaxagents._core.flags import as_flags, refuse_not_flags
+from jaxagents._core.flags import checked_flags
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import PyTree
-from jaxagents.history.steps import Steps, checked_steps, fields_of, from_fields
+from jaxagents.history.steps import Steps, checked_steps, from_fields
 from jaxagents.history.windows import Pad, check_pad
 
 
@@ -88,8 +88,7 @@ class FrameStack:
         if successor is not None:
             check_like(successor, "next_observation", steps.observation, "observation")
         stacks, next_stacks = _stacks(self, frames, steps)
-        stacked = {"observation": stacks, "next_observation": next_stacks}
-        return from_fields(fields_of(steps) | stacked)
+        return from_fields(vars(steps) | {"observation": stacks, "next_observation": next_stacks})
 
     def _padding(self, observation: PyTree, valid: jax.Array) -> PyTree:
         def repeated(x: Any) -> jax.Array:
@@ -121,13 +120,9 @@ def _read(timestep: Seen) -> tuple[PyTree, jax.Array, jax.Array]:
     if not all(hasattr(timestep, name) for name in ("observation", "is_first", "valid")):
         fix = "Pass state.timestep, or the timestep that the policy is given."
         raise TypeError(mistake("timestep", "a TimeStep", type(timestep).__name__, fix))
-
-    def flags(name: str) -> jax.Array:
-        # Frames may be integers, which could not show the mistake as NaN.
-        refuse_not_flags(getattr(timestep, name), f"timestep.{name}")
-        return jnp.asarray(as_flags(getattr(timestep, name), f"timestep.{name}"))
-
-    is_first, valid = flags("is_first"), flags("valid")
+    # Frames may be integers, which could not show a bad flag as NaN, so traced ones are refused.
+    is_first = jnp.asarray(checked_flags(timestep.is_first, "timestep.is_first"))
+    valid = jnp.asarray(checked_flags(timestep.valid, "timestep.valid"))
     observation = as_arrays(timestep.observation, "timestep.observation")
     check_shape(valid, "timestep.valid", is_first.shape, "is_first")
     check_leading(observation, "timestep.observation", is_first.shape, "is_first")

@@ -13,7 +13,7 @@ from jaxagents._core.checks import check_leading, check_like, check_shape, same_
 from jaxagents._core.devices import first_row, scan
 from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake, named_leaves
-from jaxagents._core.flags import as_flags, holds_nan, not_flags, refuse_not_flags, spoil
+from jaxagents._core.flags import as_flags, checked_flags, holds_nan, not_flags, spoil
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history import PackedHistoryFeatures
@@ -130,8 +130,8 @@ def _scan(
     if is_first is not None and initial_carry is None:
         fix = "Pass the carry that an episode starts from."
         raise ValueError(mistake("initial_carry", "a carry, to go with is_first", None, fix))
-    flags = {"is_first": is_first, "valid": valid}
-    flags = {name: as_flags(x, name) for name, x in flags.items() if x is not None}
+    given = {name: x for name, x in (("is_first", is_first), ("valid", valid)) if x is not None}
+    flags = {name: as_flags(x, name) for name, x in given.items()}
     inputs = {name: as_columns(tree, name, (-1,)) for name, tree in inputs.items()}
     like, shape = _leading(flags, inputs["inputs"])
     for name, x in flags.items():
@@ -143,9 +143,10 @@ def _scan(
     rows = tuple(inputs.values())
 
     # A trial call finds the carry's dtypes, and lets a Linen cell make its parameters outside the
-    # scan. Its result is not used, so `jit` drops the work.
+    # scan. Its result is not used, so `jit` drops the work. Promotion is standard for it, since
+    # the user's carry may be `0` where the cell gives floats.
     blank = jax.tree.map(lambda x: jnp.zeros_like(first_row(x)), rows)
-    with _linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):  # A carry may be `0`.
+    with _linen_scopes() as scopes, jax.numpy_dtype_promotion("standard"):
         model, _ = cell(carry, *blank)
     carry = _like_carry(carry, "carry", model)
     if "is_first" in flags:
@@ -165,8 +166,8 @@ def _scan(
     carry, outputs = scan(step, carry, (rows, flags.get("is_first"), flags.get("valid"), wrong))
     if wrong is not None and not all(map(holds_nan, jax.tree.leaves((carry, outputs)))):
         # Bad flags turn the results into NaN, but some result cannot hold one: raise instead.
-        refuse_not_flags(is_first, "is_first")
-        refuse_not_flags(valid, "valid")
+        for name, x in given.items():
+            checked_flags(x, name)
     if "valid" in flags:
         check_leading(outputs, "outputs", shape, like)
         outputs = mask(flags["valid"], outputs)

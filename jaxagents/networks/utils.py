@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
-from jaxagents._core.errors import mistake, named_leaves, static_int
+from jaxagents._core.errors import mistake, named_leaves, static_int, static_shape
 from jaxagents._core.pytrees import serializable
 from jaxagents._core.types import Tree
 from jaxagents.history.steps import store_is_first
@@ -56,9 +56,7 @@ def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
     first_path, first = leaves[0]
     batch_shape = _BatchShape(first.shape[:batch_dims])
     check_leading(tree, "tree", batch_shape, first_path)
-    # The size is spelled out, since `reshape` cannot infer -1 when an axis is empty.
-    size = math.prod(batch_shape)
-    flat = jax.tree.map(lambda x: jnp.asarray(x).reshape(size, *x.shape[batch_dims:]), tree)
+    flat = jax.tree.map(lambda x: jax.lax.collapse(jnp.asarray(x), 0, batch_dims), tree)
     return flat, batch_shape
 
 
@@ -67,7 +65,7 @@ def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
 
     The structure, the dtypes and the trailing axes need not be those that were flattened.
     """
-    shape = _as_shape(batch_shape)
+    shape = static_shape(batch_shape, "batch_shape", "Pass the second result of flattening.")
     size = math.prod(shape)
     tree = as_arrays(tree, "tree")
     for path, leaf in named_leaves(tree, "tree"):
@@ -76,13 +74,6 @@ def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
             fix = "Pass the batch_shape that was returned with this batch."
             raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
     return jax.tree.map(lambda x: jnp.asarray(x).reshape(shape + x.shape[1:]), tree)
-
-
-def _as_shape(batch_shape: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(batch_shape, Sequence):
-        fix = "Pass the second result of flattening."
-        raise TypeError(mistake("batch_shape", "a tuple of ints", repr(batch_shape), fix))
-    return tuple(static_int(size, f"batch_shape[{i}]") for i, size in enumerate(batch_shape))
 
 
 @jax.tree_util.register_static
@@ -107,8 +98,7 @@ class BatchSquash:
 
     def unflatten(self, tree: Tree, batch_shape: Sequence[int]) -> Tree:
         """`[prod(batch_shape), ...]` to `[*batch_shape, ...]`."""
-        shape = _as_shape(batch_shape)
-        if len(shape) != self.batch_dims:
-            fix = "Pass the batch_shape that this BatchSquash's flatten returned."
+        fix = "Pass the batch_shape that this BatchSquash's flatten returned."
+        if len(shape := static_shape(batch_shape, "batch_shape", fix)) != self.batch_dims:
             raise ValueError(mistake("batch_shape", f"{self.batch_dims} sizes", shape, fix))
         return unflatten_batch(tree, shape)

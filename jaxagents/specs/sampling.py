@@ -12,7 +12,7 @@ import numpy as np
 from jaxagents._core.arrays import as_array
 from jaxagents._core.draws import as_key
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
-from jaxagents._core.flags import as_flags, refuse_not_flags
+from jaxagents._core.flags import as_flags, checked_flags
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
@@ -85,7 +85,8 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         low = bounds.exact(leaf.minimum, dtype, f"the minimum of {path}'s spec")
         spans = bounds.spans(low, bounds.exact(leaf.maximum, dtype, f"{path}'s spec"))
         given = as_array(given, path)
-        flags = as_flags(given, path)
+        fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
+        flags = checked_flags(given, path, fix) if check else as_flags(given, path)
         row_shape = (*leaf.shape, int(spans.max(initial=0)) + 1)
         if not shapes_agree(row_shape, flags.shape[-len(row_shape) :]):
             expected = f"shape {row_shape} after any batch axes"
@@ -94,8 +95,6 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         exists = np.arange(row_shape[-1]) <= spans[..., None].astype(np.int64)
         allowed = xp.asarray(flags) & bounds.with_rank(exists, flags.ndim)
         if check:
-            fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
-            refuse_not_flags(given, path, fix)
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
             fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)

@@ -12,7 +12,7 @@ from jaxagents._core.chunks import build, chunks, is_mapped, take
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.flags import as_flags
 
-# From here on, float32 is off by a thousandth or more.
+# Above this size, rounding to float32 can change a number by a thousandth or more.
 _LARGE = 2.0**14
 
 
@@ -60,8 +60,9 @@ class Column:
             numbers = build(cells, len(cells), lambda part: as_array(cells[part], self.name))
         else:
             numbers = np.asarray(as_array(cells, self.name))
-        if cells.dtype == np.float64 and numbers.dtype == np.float32 and cells.ndim:
-            self._warn_of_rounding(cells, numbers, rows)
+        is_narrowed = cells.dtype == np.float64 and numbers.dtype == np.float32 and cells.ndim
+        if is_narrowed and (place := first_rounded_id(cells, numbers, self._is_integer)):
+            warn(rounding_mistake(self._at(place, rows), cells[place]))
         return numbers
 
     def flags(self, rows: np.ndarray | None = None) -> np.ndarray:
@@ -96,10 +97,6 @@ class Column:
             fix = "Correct the cell, or encode the column as numbers."
             raise TypeError(mistake(self._first(wrong, rows), "numbers", found, fix))
 
-    def _warn_of_rounding(self, wide: np.ndarray, narrow: np.ndarray, rows: Any) -> None:
-        if place := first_rounded_id(wide, narrow, self._is_integer):
-            warn(rounding_mistake(self._at(place, rows), wide[place]))
-
     def _first(self, gaps: np.ndarray, rows: np.ndarray | None) -> str:
         return self._at(np.unravel_index(gaps.argmax(), gaps.shape), rows)
 
@@ -123,11 +120,11 @@ def first_rounded_id(wide: np.ndarray, narrow: np.ndarray, is_integer: Any = Fal
     """
     if not any((np.abs(narrow[part]) > _LARGE).any() for part in chunks(narrow, len(narrow))):
         return None
-    # For each feature: whether it is whole, how many of its changes there are and are blurred, and
-    # the first row that is rounded.
+    # For each feature: whether all its values are whole, how often it changes from row to row, how
+    # many of those changes rounding alters by over a thousandth, and its first rounded row.
     is_whole, changes, blurred, first = True, 0, 0, np.full(wide.shape[1:], len(wide))
     for part in chunks(wide, len(wide), narrow):
-        start = max(part.start - 1, 0)  # With the row before, for the change from it.
+        start = max(part.start - 1, 0)  # One row earlier, so that no change is missed.
         x = np.nan_to_num(wide[start : part.stop], posinf=0, neginf=0)
         error = np.where(np.abs(x) > _LARGE, np.abs(x - narrow[start : part.stop]), 0)
         is_whole &= ((x == np.floor(x)) & (np.abs(x) <= 2**53)).all(0)

@@ -1,4 +1,4 @@
-"""What a log says about its episodes: their lengths, starts or ids, and values kept for each."""
+"""What a log says about its episodes, and the patterns which suggest that it was misread."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +12,19 @@ from jaxagents._core.checks import check_shape
 from jaxagents._core.chunks import chunks
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.types import PyTree
+from jaxagents.history.fields import Fields
 from jaxagents.history.logs.cells import Column, as_vector, is_missing
 
 _SAMPLED_ROWS = 256  # Enough to tell how large a feature usually is.
+# A suspicious pattern counts if it holds in this share of the episodes, and in at least this many.
+_NEARLY_ALL, _SEVERAL = 0.8, 4
+
 OTHER_COLUMNS = "the other columns"
+SHIFT = (
+    "If each episode's first row is the reset, and a row holds the action that led to it, drop "
+    "the first rows from every column but the observation, and pass "
+    "includes_final_observation=True."
+)
 
 
 class Grouping(NamedTuple):
@@ -27,14 +36,17 @@ class Grouping(NamedTuple):
 
 
 def by_starts(starts: np.ndarray) -> Grouping:
-    """Row 0 opens an episode, marked or not."""
+    """Divides the rows at each flag. Row 0 opens an episode, marked or not."""
     size = len(starts)
     lengths = np.diff(np.flatnonzero(starts | (np.arange(size) == 0)), append=size)
     return Grouping(lengths, range(len(lengths)))
 
 
 def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Grouping:
-    """With closing rows, the lengths may count each episode's closing row or leave it out."""
+    """Divides `size` rows by lengths, which may count each episode's closing row or leave it out.
+
+    A closing row holds only an episode's final observation.
+    """
     lengths = as_vector(Column(value, "lengths").numbers(allow_nan=False), "lengths")
     if (wrong := np.flatnonzero((lengths < 0) | (lengths != np.floor(lengths)))).size:
         expected = "a whole number of steps"
@@ -55,7 +67,7 @@ def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Groupi
 
 
 def by_ids(value: Any, size: int) -> Grouping:
-    """Ids may be any values, and may interleave."""
+    """Groups the rows by their ids, which may be any values, and may interleave."""
     # As objects, so that 64-bit ids are not narrowed, nor 1 and "1" merged.
     value = Column(value, "episode_ids").cells if is_masked(value) else value
     ids = as_vector(np.asarray(value, dtype=object), "episode_ids")
@@ -127,7 +139,8 @@ def jumps(observation: PyTree, successor: PyTree, size: int) -> np.ndarray:
         for part in chunks(now, size - 1, then):
             rows = part.start + np.flatnonzero((now[1:][part] != then[part]).any(features))
             if precisions and rows.size:
-                # A value near zero carries the rounding of the larger ones that it was made from.
+                # A value near zero may be a difference of larger ones, and have their rounding
+                # error. So the absolute tolerance goes by the feature's usual size.
                 if usual is None:
                     usual = np.median(np.abs(np.nan_to_num(now[:: size // _SAMPLED_ROWS + 1])), 0)
                 tolerance = max(1e-6, *map(float, precisions))
@@ -135,3 +148,73 @@ def jumps(observation: PyTree, successor: PyTree, size: int) -> np.ndarray:
                 rows = rows[~close.all(features)]
             found[rows] = True
     return found
+
+
+def _is_usual(holds: np.ndarray) -> bool:
+    return bool(holds.sum() >= max(_SEVERAL, _NEARLY_ALL * len(holds)))
+
+
+def refuse_blank_first_rows(columns: Fields, first: np.ndarray) -> None:
+    """Refuses a log whose episodes all open with a blank action or reward.
+
+    Each of its rows holds the action that led to the observation, not the one that followed it.
+    """
+    column: Column
+    for column in jax.tree.leaves((columns["action"], columns["reward"])):
+        blank = column.missing()
+        if first.size and blank[first].all() and not blank.all():
+            found = "a missing one, as in the first row of every episode"
+            raise ValueError(mistake(f"{column.name} at row {first[0]}", "a value", found, SHIFT))
+
+
+def warn_of_dummy_first_rows(fields: Fields, first: np.ndarray) -> None:
+    """Warns if only the episodes' first rows have all-zero float actions, and no reward."""
+    actions = jax.tree.leaves(fields["action"])
+    if not actions or any(x.dtype.kind != "f" or x[first].any() for x in actions):
+        return
+    if sum(x[first].size for x in actions) < _SEVERAL or fields["reward"][first].any():
+        return
+    acts = np.any([x.any(tuple(range(1, x.ndim))) for x in actions], 0)
+    if len(acts) > len(first) and np.delete(acts, first).all():
+        found = "zeros with no reward in the first row of every episode, and in no other"
+        warn(mistake("action", "what was done in each row", found, SHIFT))
+
+
+def warn_of_repeated_flags(lengths: np.ndarray) -> None:
+    """Warns if most end flags come twice. Where flags alone divide, the second ends an episode."""
+    repeats = (lengths[1:] == 1)[lengths[:-1] > 1]
+    if _is_usual(repeats):
+        found = (
+            f"flags on consecutive rows at {repeats.sum():,} of {len(repeats):,} ends, which "
+            f"makes {(lengths == 1).sum():,} episodes of one step"
+        )
+        fix = "Keep only each episode's last flag. If those are episodes, say so with lengths."
+        warn(mistake("terminated and truncated", "one flag at each end", found, fix))
+
+
+def warn_of_time_limit(lengths: np.ndarray) -> None:
+    """Warns if most terminated episodes, of these `lengths`, look as if they ran out of time."""
+    longest = lengths.max(initial=0)
+    if longest > 1 and _is_usual(at_limit := lengths == longest):
+        found = f"{at_limit.sum():,} of {len(lengths):,} that last exactly {longest} steps"
+        fix = (
+            "If that is a time limit, pass those ends as truncated, or a critic learns that "
+            "nothing follows them. If the task does end there, pass a truncated that is all False."
+        )
+        warn(mistake("terminated", "episodes that end of themselves", found, fix))
+
+
+def warn_of_restarting_ids(ids: np.ndarray) -> None:
+    """Warns if `ids`, numbered by first appearance, count up and start over, as in joined logs."""
+    starts = np.flatnonzero(np.diff(ids, prepend=-1))
+    blocks, lengths = ids[starts], np.diff(starts, append=len(ids))
+    restarts = blocks[1:] == 0
+    # Environments that run side by side count up and start over too, but a row at a time.
+    in_turns = np.median(lengths) == 1
+    if (restarts | (np.diff(blocks) == 1)).all() and not in_turns:
+        found = f"ids that start over at row {starts[1:][restarts][0]}"
+        fix = (
+            "Rows with one id were joined. If these are several logs, give each its own ids. If "
+            "the episodes do go on, pass next_observation, or sort the rows by id."
+        )
+        warn(mistake("episode_ids", "an id for each episode", found, fix))

@@ -12,9 +12,9 @@ from jaxagents._core.chunks import take
 from jaxagents._core.errors import mistake, require_concrete, warn
 from jaxagents._core.types import PyTree
 from jaxagents.history.fields import TREES, Fields, as_columns, check_successors
-from jaxagents.history.logs import doubts, grouping
+from jaxagents.history.logs import grouping
 from jaxagents.history.logs.cells import Column, as_vector
-from jaxagents.history.logs.grouping import OTHER_COLUMNS, Grouping
+from jaxagents.history.logs.grouping import OTHER_COLUMNS, SHIFT, Grouping
 
 _END_FLAGS = ("terminated", "truncated")
 
@@ -60,13 +60,13 @@ def from_columns(
         fields, last = _split_at(jumps, fields, last, episodes.order)
     elif episodes.order is not None and given["next_observation"] is None:
         numbers = np.repeat(np.arange(len(lengths)), lengths + includes_final_observation)
-        doubts.warn_of_restarting_ids(numbers[np.argsort(episodes.order)])
+        grouping.warn_of_restarting_ids(numbers[np.argsort(episodes.order)])
 
     first = runs.preceding(last, True)
     lengths = np.diff(np.flatnonzero(first), append=len(first))
-    doubts.warn_of_dummy_first_rows(fields, np.flatnonzero(first))
+    grouping.warn_of_dummy_first_rows(fields, np.flatnonzero(first))
     if given["truncated"] is None:
-        doubts.warn_of_time_limit(lengths[fields["terminated"][last]])
+        grouping.warn_of_time_limit(lengths[fields["terminated"][last]])
     interrupted = last & ~fields["terminated"]
     if given["terminated"] is not None and given["truncated"] is not None:
         # With both flags given and neither set, the log stopped in mid-episode. That can only be
@@ -192,9 +192,9 @@ def _with_a_step_a_row(
     else:
         done = columns["terminated"].flags() | columns["truncated"].flags()
         episodes = grouping.by_starts(runs.preceding(done))
-        doubts.warn_of_repeated_flags(episodes.lengths)
+        grouping.warn_of_repeated_flags(episodes.lengths)
     _check_observations(columns["observation"], episodes, with_final)
-    doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
+    grouping.refuse_blank_first_rows(columns, _first_rows(episodes))
     if with_final:
         if episodes.order is not None:
             fix = "Give every column a row for the final observation, or pass next_observation."
@@ -215,8 +215,8 @@ def _first_rows(episodes: Grouping) -> np.ndarray:
 def _closing_rows(columns: Fields, blank: np.ndarray, done: np.ndarray) -> np.ndarray:
     """Marks the closing rows: those with a blank reward or, if none is blank, an end flag."""
     if blank[0] and not blank[-1]:
-        doubts.refuse_blank_first_rows(columns, np.zeros(1, int))
-    # The step before a closing row may be flagged as well.
+        grouping.refuse_blank_first_rows(columns, np.zeros(1, int))
+    # Of two flagged rows together, the first is the last step and the second its closing row.
     closing = blank if blank.any() else done & ~runs.following(done)
     if not closing[-1]:
         expected = "a blank reward, like the other closing rows" if blank.any() else "an end flag"
@@ -235,16 +235,17 @@ def _with_closing_rows(columns: Fields, dividers: Fields) -> tuple[Fields, Group
     else:
         done = flags["terminated"] | flags["truncated"]
         episodes = grouping.by_starts(runs.preceding(_closing_rows(columns, blank, done)))
-    doubts.refuse_blank_first_rows(columns, _first_rows(episodes))
+    grouping.refuse_blank_first_rows(columns, _first_rows(episodes))
     order = np.arange(len(blank)) if episodes.order is None else episodes.order
     places = np.cumsum(episodes.lengths)[episodes.lengths > 0] - 1
     closing = order[places]
-    # Many logs pad with zeros. Any other reward would be lost, and shows that the row is a step.
+    # Many logs give a closing row a reward of zero. Any other reward shows that the row is really
+    # a step, which would be lost.
     filled = closing[~blank[closing]]
     if (paid := filled[np.nonzero(columns["reward"].numbers(filled))[0]]).size:
         episode = np.flatnonzero(episodes.lengths)[np.argmax(closing == paid[0])]
         subject = f"reward at row {paid[0]}, the last of episode {episodes.names[episode]!r}"
-        fix = f"If the row is a step, add a closing row or leave that option off. {doubts.SHIFT}"
+        fix = f"If the row is a step, add a closing row or leave that option off. {SHIFT}"
         found = columns["reward"].cells[paid[0]]
         raise ValueError(mistake(subject, "none, or 0", found, _NO_CLOSING + fix))
 
@@ -279,7 +280,7 @@ def _read(columns: Fields, rows: Any, observed: Any, successors: Any) -> Fields:
     fields["reward"] = read(columns["reward"], rows, True)
     fields["observation"] = read(columns["observation"], observed, True)
     fields["action"] = read(columns["action"], rows, True)
-    # Logs often leave these blank where they mean nothing, as after a termination.
+    # The rest get no warning of NaN, which logs often put where a value means nothing.
     fields |= {name: read(columns[name], rows, False) for name in ("extras", "info")}
     if successors is None:
         return fields | {"next_observation": read(columns["next_observation"], rows, False)}
@@ -294,9 +295,8 @@ def _check_observations(tree: PyTree, episodes: Grouping, with_final: bool) -> N
         rows = len(column)
         if column.cells.ndim and rows == total:
             continue
-        fix = "Give each episode one observation a step" + (
-            ", and a final one." * with_final or "."
-        )
+        final = ", and a final one" if with_final else ""
+        fix = f"Give each episode one observation a step{final}."
         if rows == size + len(lengths) and not with_final:
             fix = "Pass includes_final_observation=True."
         if len(due):
