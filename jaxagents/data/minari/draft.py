@@ -1,4 +1,7 @@
-"""Writing episodes to a hidden folder, and checking that they read back."""
+"""Writing episodes to a hidden folder, checking that they read back, and moving them into place.
+
+A kill at any point leaves the data set with what it held.
+"""
 
 import errno
 import io
@@ -7,6 +10,7 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,46 +20,50 @@ import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake
+from jaxagents._core.files import replacing
 from jaxagents._core.optional import import_optional
 from jaxagents.data.minari.files import HDF5, METADATA, EpisodeFiles, Storing, is_image
 from jaxagents.data.minari.spaces import map_space
 from jaxagents.history.fields import Fields
 
 # HDF5 puts off some writes until its file is closed. It is closed often, and room is kept for
-# them and for putting the episodes in place.
+# those writes and for putting the episodes in place.
 _EPISODES_AT_ONCE, _SPARE_BYTES = 16, 2**22
 _ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations", "infos")
+_LINKS = "linked_episodes"  # An attribute of an HDF5 file of links: how many links we gave it.
+_LINK_BYTES = 2**9  # Several times the size of one link.
 
 
 class Draft:
-    """A data set that Minari does not list, in `folder / "draft"`."""
+    """The episodes since the last flush, as a data set that Minari does not list.
+
+    Its folder is made by the first `write`, and again by the first one after a `discard`.
+    """
 
     def __init__(self, minari: Any, root: Path, dataset_id: str, storing: Storing) -> None:
-        self._minari, self.dataset_id, self.storing = minari, dataset_id, storing
-        require_room(root, f"data set {dataset_id!r}", _SPARE_BYTES)
+        self._minari, self._root, self._id, self._storing = minari, root, dataset_id, storing
+        self._storages = minari.dataset.minari_storage.MinariStorage
         # Beside the data sets, so that a rename can move it.
-        self.folder = Path(tempfile.mkdtemp(prefix=".writing-", dir=root))
-        self.data = self.folder / "draft" / "data"
-        self.episodes = self.steps = self._checksum = 0
+        self._folder = root / f".writing-{uuid.uuid4().hex}"
+        self.data = self._folder / "draft" / "data"
+        self._storage: Any = None
+        self.episodes = self._steps = self._checksum = 0
         self._is_torn = False  # Whether it may hold episodes of a `write` that failed.
-        try:
-            self._create()
-        except BaseException:
-            self.discard()
-            raise
 
     def write(self, episodes: Iterator[Fields]) -> None:
         """Adds all of these or, if it fails, none."""
+        if self._storage is None:
+            self._start()
         self._mend()
-        count, steps, checksum = self.episodes, self.steps, self._checksum
+        count, steps, checksum = self.episodes, self._steps, self._checksum
 
         def buffer(episode: Fields) -> Any:
             nonlocal count, steps, checksum
-            if self.storing.data_format != "hdf5":
+            if self._storing.data_format != "hdf5":
                 episode["infos"] = self._for_arrow(episode["infos"])
             # h5py can crash on a full disk. It pads arrays, to twice their size at most.
             size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode)) + _SPARE_BYTES
-            require_room(self.folder, f"episode {count} of data set {self.dataset_id!r}", size)
+            _require_room(self._folder, f"episode {count} of data set {self._id!r}", size)
             checksum = _checksum(self._as_read(episode), checksum)
             count, steps = count + 1, steps + len(episode["rewards"])
             return self._minari.data_collector.EpisodeBuffer(id=count - 1, **episode)
@@ -64,65 +72,112 @@ class Draft:
         for first in buffers:
             others = itertools.islice(buffers, _EPISODES_AT_ONCE - 1)
             self._storage.update_episodes(itertools.chain([first], others))
-        self.episodes, self.steps, self._checksum, self._is_torn = count, steps, checksum, False
+        self.episodes, self._steps, self._checksum, self._is_torn = count, steps, checksum, False
 
-    def finish(self, first_id: int) -> None:
-        """Numbers the episodes from `first_id`. If it returns, the disk gave them back whole."""
-        try:
-            self._mend()
-            if first_id:
-                ids = ({"id": first_id + number} for number in range(self.episodes))
-                self._storage.update_episode_metadata(ids, range(self.episodes))
-            size = float(type(self._storage).get_size(self._storage))
-            counts = {"total_episodes": self.episodes, "total_steps": self.steps}
-            metadata = self._metadata | counts | {"dataset_size": size}
-            (self.data / METADATA).write_text(json.dumps(metadata))
-            sync(self.data)
-            self._read_back(metadata, first_id)
-        except Exception as error:
-            message = (
-                f"The data set {self.dataset_id!r} did not read back as it was written, so nothing "
-                "was created or replaced. The disk may be full or failing: free some space and "
-                "write it again."
-            )
-            # An unreadable file's error advises on stored data sets, so only its cause is quoted.
-            raise OSError(errno.EIO, f"{message} Cause: {error.__cause__ or error}") from error
+    def create(self, overwrite: bool) -> None:
+        """Makes the draft the data set, with one rename."""
+        target = self._root / self._id
+        self._finish(first_id=0)
+        # On a full disk, Minari's `create_namespace` leaves a marker that it cannot read.
+        for namespace in reversed(Path(self._id).parents[:-1]):
+            marker = self._root / namespace / self._minari.namespace.NAMESPACE_METADATA_FILENAME
+            if not marker.exists():
+                with replacing(marker, f".{uuid.uuid4().hex}.tmp") as file:
+                    file.write(b"{}")
+        if overwrite and target.exists():
+            _replace(target, self.data.parent)
+        else:
+            self.data.parent.rename(target)  # Fails if another writer got there first.
+
+    def append_to(self, data: Path) -> None:
+        """Adds the episodes to the data set in `data`, and writes to none of its files.
+
+        Readers take the episodes that the metadata counts. So the new ones are put in place first,
+        and one rename of the metadata makes them all appear.
+        """
+        metadata = self._storages.read_raw_metadata(data)
+        stored = metadata["total_episodes"]
+        added = self._finish(first_id=stored)
+        for key in ("total_episodes", "total_steps", "dataset_size"):
+            metadata[key] = round(metadata.get(key, 0) + added[key], 1)
+        staged = Path(tempfile.mkdtemp(dir=self._folder))
+        (staged / METADATA).write_text(json.dumps(metadata))
+        if self._storing.data_format == "hdf5":
+            self._link_episodes(data, stored, staged)
+        else:
+            sync(staged)
+            _remove_folders_from(data, stored)  # What a killed writer left.
+            for number in range(self.episodes):
+                # Linked and not moved, so that the draft stays whole if this fails.
+                source, target = self.data / str(number), data / str(stored + number)
+                shutil.copytree(source, target, copy_function=os.link)
+        (staged / METADATA).replace(self.data / METADATA).replace(data / METADATA)
 
     @property
     def is_published(self) -> bool:
-        """Its metadata is the last thing to leave, so this holds even just after a Ctrl-C."""
+        """Whether the episodes are in the data set. The draft's metadata leaves it at that step."""
         return not (self.data / METADATA).exists()
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Empties the draft, and deletes its folder."""
+        self._storage, self._is_torn = None, False
+        self.episodes = self._steps = self._checksum = 0
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _create(self) -> None:
-        storing, storages = self.storing, self._minari.dataset.minari_storage.MinariStorage
+    def _start(self) -> None:
+        storing, version = self._storing, self._minari.__version__
+        self.discard()  # An earlier try may have failed half way.
+        _require_room(self._root, f"data set {self._id!r}", _SPARE_BYTES)
+        self._folder.mkdir(mode=0o700)
         self.data.parent.mkdir()
         options = {"data_format": storing.data_format, "jpeg_encoding": storing.jpeg_encoding}
-        names = {"dataset_id": self.dataset_id, "minari_version": self._minari.__version__}
-        self._storage = storages.new(self.data, *storing.spaces, storing.env_spec, **options)
-        self._storage.update_metadata(names)
-        self._metadata = storages.read_raw_metadata(self.data)
+        storage = self._storages.new(self.data, *storing.spaces, storing.env_spec, **options)
+        storage.update_metadata({"dataset_id": self._id, "minari_version": version})
         # Minari does two things after each episode that take quadratic time in all. It measures
         # every file, and it counts HDF5's groups, one by one unless their order is tracked.
-        self._storage.get_size = lambda: 0.0
+        storage.get_size = lambda: 0.0
         if storing.data_format == "hdf5":
-            open_hdf5(self.data / HDF5, "w").close()
+            _open_hdf5(self.data / HDF5, "w").close()
+        self._metadata, self._storage = storage.read_raw_metadata(self.data), storage
 
     def _mend(self) -> None:
         """Takes out what a failed `write` left."""
         if not self._is_torn:
             return
-        if self.storing.data_format == "hdf5":
-            with open_hdf5(self.data / HDF5, "a") as file:
+        if self._storing.data_format == "hdf5":
+            with _open_hdf5(self.data / HDF5, "a") as file:
                 for number in range(self.episodes, len(file)):
                     del file[f"episode_{number}"]
         else:
-            remove_folders_from(self.data, self.episodes)
-        counts = {"total_episodes": self.episodes, "total_steps": self.steps}
-        (self.data / METADATA).write_text(json.dumps(self._metadata | counts))
+            _remove_folders_from(self.data, self.episodes)
+        self._write_metadata()
         self._is_torn = False
+
+    def _write_metadata(self, **more: Any) -> dict[str, Any]:
+        counts = {"total_episodes": self.episodes, "total_steps": self._steps}
+        (self.data / METADATA).write_text(json.dumps(metadata := self._metadata | counts | more))
+        return metadata
+
+    def _finish(self, first_id: int) -> dict[str, Any]:
+        """Numbers the episodes from `first_id`, reads them back, and gives the metadata."""
+        try:
+            self._mend()
+            if first_id:
+                ids = ({"id": first_id + number} for number in range(self.episodes))
+                self._storage.update_episode_metadata(ids, range(self.episodes))
+            size = float(self._storages.get_size(self._storage))
+            metadata = self._write_metadata(dataset_size=size)
+            sync(self.data)
+            self._read_back(metadata, first_id)
+        except Exception as error:
+            message = (
+                f"The data set {self._id!r} did not read back as it was written, so nothing was "
+                "created or replaced. The disk may be full or failing: free some space and write "
+                "it again."
+            )
+            # The error for an unreadable file advises deleting the data set, so quote its cause.
+            raise OSError(errno.EIO, f"{message} Cause: {error.__cause__ or error}") from error
+        return metadata
 
     def _for_arrow(self, infos: Fields) -> Fields:
         """Minari cannot read back an Arrow info of one number a step, unless it is a column."""
@@ -138,29 +193,74 @@ class Draft:
         def leaf(_: str, space: Any, rows: np.ndarray) -> np.ndarray:
             return np.stack([_through_jpeg(x) for x in rows]) if is_image(space) else rows
 
-        if not self.storing.jpeg_encoding:
+        if not self._storing.jpeg_encoding:
             return episode
-        spaces = zip(("observations", "actions"), self.storing.spaces, strict=True)
+        spaces = zip(("observations", "actions"), self._storing.spaces, strict=True)
         return episode | {key: map_space(leaf, space, key, episode[key]) for key, space in spaces}
 
     def _read_back(self, metadata: dict[str, Any], first_id: int) -> None:
-        storages = self._minari.dataset.minari_storage.MinariStorage
-        stored = storages.read_raw_metadata(self.data)
+        stored = self._storages.read_raw_metadata(self.data)
         for key in metadata:
             if stored.get(key) != metadata[key]:
                 raise ValueError(f"{METADATA}: {key} differs.")
-        files, ids = EpisodeFiles(storages.read(self.data), self.dataset_id), range(self.episodes)
-        checksum, read = 0, (get(np.array(ids)) for get in (files.episodes, files.metadata))
-        for number, episode, own in zip(ids, *read, strict=True):
+        files = EpisodeFiles(self._storages.read(self.data), self._id)
+        ids, checksum = np.arange(self.episodes), 0
+        for number, episode, own in zip(ids, files.episodes(ids), files.metadata(ids), strict=True):
             if (own["id"], own["total_steps"]) != (first_id + number, len(episode["rewards"])):
                 raise ValueError(f"episode {number}: its id or total_steps differs.")
             checksum = _checksum(episode, checksum)
         if checksum != self._checksum:
             raise ValueError("the episodes' values differ.")
 
+    def _link_episodes(self, data: Path, stored: int, staged: Path) -> None:
+        """HDF5 cannot be changed safely in place, so the main file becomes a list of links.
+
+        The episodes stay in the files that they were written to, each now named `part-*.hdf5`.
+        """
+        link = import_optional("h5py", "Minari's HDF5 format").ExternalLink
+        total, main = stored + self.episodes, data / HDF5
+        _require_room(staged, f"data set {self._id!r}", total * _LINK_BYTES + 2**16)
+        new_part, old_part = (f"part-{uuid.uuid4().hex}.hdf5" for _ in range(2))
+        parts = {new_part: self.data / HDF5}
+        with _open_hdf5(main, "r") as old:
+            if old.attrs.get(_LINKS) == len(old) == stored:
+                shutil.copyfile(main, staged / HDF5)
+            else:
+                parts[old_part] = main
+                with _open_hdf5(staged / HDF5, "w") as index:
+                    index.attrs.update(old.attrs)
+                    for name in (f"episode_{number}" for number in range(stored)):
+                        was = old.get(name, getlink=True)
+                        index[name] = was if isinstance(was, link) else link(old_part, name)
+        with _open_hdf5(staged / HDF5, "a") as index:
+            for number in range(self.episodes):
+                index[f"episode_{stored + number}"] = link(new_part, f"episode_{number}")
+            index.attrs[_LINKS] = total
+        sync(staged)
+        with _open_hdf5(staged / HDF5, "r") as index:  # h5py does not report every failed write.
+            last = index.get(f"episode_{total - 1}", getlink=True)
+            if len(index) != total or getattr(last, "filename", None) != new_part:
+                raise OSError(f"The links of {self._id!r} did not read back, so it is unchanged.")
+        for name, path in parts.items():
+            os.link(path, data / name)
+        (staged / HDF5).replace(main)
+
+
+def _replace(target: Path, draft: Path) -> None:
+    """Swaps folders. The old one is set aside apart from the draft, which may be discarded."""
+    aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=target.parent))
+    old = aside / target.name
+    try:
+        target.rename(old)
+        draft.rename(target)
+    finally:
+        if not target.exists():
+            old.rename(target)
+        shutil.rmtree(aside)
+
 
 def _checksum(episode: Fields, so_far: int) -> int:
-    """It stands in for the episodes, which need not be kept until they are read back."""
+    """A running checksum, so that episodes need not be kept in memory until they are read back."""
     for leaf in jax.tree.leaves([episode[key] for key in _ARRAYS]):
         so_far = zlib.crc32(f"{leaf.dtype}{leaf.shape}".encode(), so_far)
         so_far = zlib.crc32(leaf.tobytes(), so_far)
@@ -174,18 +274,18 @@ def _through_jpeg(frame: np.ndarray) -> np.ndarray:
     return np.asarray(image.open(encoded))
 
 
-def open_hdf5(path: Path, mode: str) -> Any:
+def _open_hdf5(path: Path, mode: str) -> Any:
     return import_optional("h5py", "Minari's HDF5 format").File(path, mode, track_order=True)
 
 
-def remove_folders_from(data: Path, episode_id: int) -> None:
+def _remove_folders_from(data: Path, episode_id: int) -> None:
     """Deletes the Arrow episodes from this id on, which the metadata does not count."""
     end = next(n for n in itertools.count(episode_id) if not (data / str(n)).exists())
     for number in reversed(range(episode_id, end)):  # So that a kill leaves no gap.
         shutil.rmtree(data / str(number))
 
 
-def require_room(folder: Path, subject: str, needed: int) -> None:
+def _require_room(folder: Path, subject: str, needed: int) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         fix = (
             "Nothing that was stored is harmed. Free some space, or point MINARI_DATASETS_PATH at "
@@ -196,7 +296,6 @@ def require_room(folder: Path, subject: str, needed: int) -> None:
 
 def sync(folder: Path) -> None:
     """Waits for the disk. Until then a write can still fail, while reading it back succeeds."""
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with Path(parent, name).open("rb+") as file:
-                os.fsync(file.fileno())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
-from jaxagents.data.minari import publishing
 from jaxagents.data.minari.draft import Draft
 from jaxagents.data.minari.files import METADATA, PACKAGE, open_folder
 from jaxagents.data.minari.options import DataFormat, check_appendable, settle
 from jaxagents.data.minari.runs import Joiner, storable
-from jaxagents.history.fields import Fields
 from jaxagents.history.steps import Steps, fields_of, flags_of, with_flags
 
 if TYPE_CHECKING:
@@ -68,13 +64,13 @@ class MinariWriter:
         specs, existing = (observation_spec, action_spec), self._existing()
         self._storing = settle(self._minari, specs, env, data_format, jpeg_encoding, existing)
         self._joiner = Joiner(self._storing)
-        self._draft: Draft | None = None
+        self._draft = Draft(self._minari, self._root, dataset_id, self._storing)
         self._published, self._is_closed = 0, False
 
     @property
     def num_episodes(self) -> int:
         """The whole episodes that this writer has been given."""
-        return self._published + (self._draft.episodes if self._draft else 0)
+        return self._published + self._draft.episodes
 
     @property
     def num_dropped(self) -> int:
@@ -93,19 +89,18 @@ class MinariWriter:
 
     def flush(self) -> None:
         """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
-        draft = self._draft
-        if draft is None or not draft.episodes:
+        if not self._draft.episodes:
             return
         try:
             if self._appends:
-                self._append(draft)
+                self._append()
             else:
-                publishing.create(self._minari, draft, self._root, self._overwrites)
+                self._draft.create(self._overwrites)
         finally:
-            if draft.is_published:
-                self._published, self._appends = self._published + draft.episodes, True
-                self._overwrites = False
-                self._discard()
+            if self._draft.is_published:
+                self._published += self._draft.episodes
+                self._appends, self._overwrites = True, False
+                self._draft.discard()
 
     def close(self) -> MinariDataset:
         """Flushes, drops the unfinished episodes, and returns the data set.
@@ -125,57 +120,44 @@ class MinariWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
             return
         if self._overwrites and (self._root / self._id).exists():
-            self._discard()  # Half a recording must not replace a whole one.
+            self._draft.discard()  # Half a recording must not replace a whole one.
             self._joiner.drop_held()
         self._close()
 
     def _add(self, steps: Steps) -> None:
-        self._joiner.add(fields_of(steps), self.num_episodes, self._write)
+        self._joiner.add(fields_of(steps), self.num_episodes, self._draft.write)
 
-    def _write(self, episodes: Iterator[Fields]) -> None:
-        if self._draft is None:
-            self._draft = Draft(self._minari, self._root, self._id, self._storing)
-        self._draft.write(episodes)
-
-    def _append(self, draft: Draft) -> None:
+    def _append(self) -> None:
         with self._locks.FileLock(self._root / f".{self._id.replace('/', '.')}.lock"):
             if (existing := self._existing()) is None:
-                publishing.create(self._minari, draft, self._root, overwrite=False)
+                self._draft.create(overwrite=False)
             else:
                 check_appendable(self._storing, existing)  # Another writer may have made it.
-                publishing.append(draft, existing.storage.data_path)
+                self._draft.append_to(existing.storage.data_path)
 
     def _close(self) -> None:
         self._is_closed = True
         try:
             if last := self._joiner.cut_off():
-                self._write(iter(last))
+                self._draft.write(iter(last))
             self._joiner.drop_held(len(last))
             self.flush()
         except Exception as error:
-            if self._draft is not None:
+            if self._draft.episodes:
                 error.add_note(f"The new episodes are kept in {self._draft.data}.")
             raise
-        self._discard()
-
-    def _discard(self) -> None:
-        if self._draft is not None:
-            self._draft.discard()
-            self._draft = None
+        self._draft.discard()
 
     def _existing(self) -> Any:
         """The data set that the next episodes are added to, or None."""
         data = self._root / self._id / "data"
-        return (
-            open_folder(self._minari, data, self._id) if self._appends and data.exists() else None
-        )
+        is_there = self._appends and data.exists()
+        return open_folder(self._minari, data, self._id) if is_there else None
 
 
 def to_minari(
@@ -217,7 +199,7 @@ def to_minari(
         writer._add(with_flags(steps, flags.with_ends_marked()._replace(is_first=flags.starts)))
         writer.flush()
     finally:
-        writer._discard()  # The caller still has the steps.
+        writer._draft.discard()  # The caller still has the steps.
     return writer.close()
 
 
