@@ -1,4 +1,4 @@
-"""Replacing a file, so that a failure or a kill leaves the old one whole."""
+"""Replacing a file so that a kill leaves the old one whole, and naming one that is damaged."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+from jaxagents._core.errors import mistake
 
 
 @contextlib.contextmanager
@@ -23,3 +25,15 @@ def replacing(path: Path, draft_name: str) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reporting_damage(subject: str, expected: str, fix: str, found: str = "") -> Iterator[None]:
+    """Words any error from a library's reader as a `mistake`: damage can surface as any kind."""
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:
+        found += f"{type(error).__name__}: {str(error).rstrip('.')}"
+        raise ValueError(mistake(subject, expected, found, fix)) from error

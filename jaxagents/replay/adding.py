@@ -25,7 +25,7 @@ from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS, Fields
 from jaxagents.history.steps import Steps, checked_steps, fields_of, flags_of, with_lane_axis
-from jaxagents.replay.index import BITS, Heads, ReplayState, as_bits, flag, put, take
+from jaxagents.replay.index import BITS, Heads, ReplayState, as_bits, flag, put, select, take
 from jaxagents.replay.priorities import assign
 
 
@@ -106,7 +106,7 @@ def append(
     xp, rows, valid = namespace(state.marks), state.rows, flags.valid
     if not valid.size:
         return state
-    heads = state.heads if lanes is None else jax.tree.map(lambda x: x[lanes], state.heads)
+    heads = state.heads if lanes is None else select(state.heads, lanes)
     lane = xp.arange(len(state.marks), dtype=np.int32) if lanes is None else lanes
     rings = _Rings(lane, heads, rows, skipped=state.marks.size)
 
@@ -197,7 +197,7 @@ def _shared_room(
     kept = valid & (left >= 2)
     slots = rings.slots(heads.row[None] + counts - 1, kept)
 
-    ring = state.data.get("observation")  # A `HostReplay` tries a load without the data first.
+    ring = state.data.get("observation")  # None in `HostReplay.load`'s trial, which has no data.
     if ring is not None:
         ring = put(ring, rings.slots(place, kept & ~reuses), data["observation"])
         ring = put(ring, rings.slots(place + 1, valid & (left >= 1)), data["next_observation"])
@@ -227,10 +227,10 @@ def marked(last: Any, flags: Flags, same: Any, apart: Any) -> tuple[Any, Any]:
     is_first = flags.is_first
     is_open = flag(last, "valid") & ~flag(last, "cut")
     # Two valid rows with nothing missing between them, though an episode may end there.
-    adjacent = valid & _after(is_open, valid) & (is_first | ~apart)
-    joined = adjacent & ~is_first & ~_after(was_done, done)
+    adjacent = valid & runs.preceding(valid, is_open) & (is_first | ~apart)
+    joined = adjacent & ~is_first & ~runs.preceding(done, was_done)
     # A lost life terminates without a reset, so the frame stack goes on into the next run.
-    lost_life = adjacent & ~is_first & _after(flag(last, "terminated"), terminated) & same
+    lost_life = adjacent & ~is_first & runs.preceding(terminated, flag(last, "terminated")) & same
 
     run = (last >> len(BITS))[None] + xp.cumsum(valid & ~joined, 0, np.uint32)
     marks = run << len(BITS) | as_bits(flags._asdict() | {"follows": joined | lost_life})
@@ -247,10 +247,9 @@ def _compared(data: Fields, last: PyTree, valid: Any) -> tuple[Any, Any, PyTree]
     if "next_observation" not in data:
         return xp.ones_like(valid), xp.ones_like(valid[:1]), None
     seen, later = data["observation"], data["next_observation"]
-    earlier = jax.tree.map(_after, last, later)
-    close = nearly_equal(*jax.tree.map(lambda x: x[:1], (seen, earlier, valid)))
-    newest = jax.tree.map(lambda x: x[-1], later)
-    newest = where(valid[-1], newest, jax.tree.map(xp.zeros_like, last))
+    earlier = jax.tree.map(lambda first, x: xp.concatenate([first[None], x[:-1]]), last, later)
+    close = nearly_equal(*select((seen, earlier, valid), slice(1)))
+    newest = where(valid[-1], select(later, -1), jax.tree.map(xp.zeros_like, last))
     return same_bits(seen, earlier, valid), close, newest
 
 
@@ -276,7 +275,7 @@ def _all_leaves(test: Any, a: PyTree, b: PyTree, like: Any) -> Any:
 
 
 def _same_bits(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
-    """As numbers, a NaN would differ from itself and -0.0 would equal 0.0."""
+    """Compared as floats, a NaN would differ from itself and -0.0 would equal 0.0."""
     b = b.astype(a.dtype, copy=False)
     if jnp.issubdtype(a.dtype, jnp.floating):
         a, b = (x.view(f"uint{8 * x.dtype.itemsize}") for x in (a, b))
@@ -299,11 +298,6 @@ def _close(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
         excess = abs(a - b) - max(map(float, digits)) * size
     excess = xp.where(equal, 0, xp.where(xp.isnan(excess), np.inf, excess))
     return excess.max(axes, initial=0) <= 16 * float(np.finfo(wide).eps) * size.max(axes, initial=0)
-
-
-def _after(first: Any, x: Any) -> Any:
-    """Row `t` holds `x[t - 1]`, and row 0 `first`."""
-    return namespace(first, x).concatenate([first[None], x[:-1]])
 
 
 def lay_out(flags: Flags, lanes: int) -> tuple[tuple[Any, Any], Flags, Any]:

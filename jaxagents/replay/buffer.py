@@ -21,7 +21,7 @@ from jaxagents.history.fields import Fields
 from jaxagents.history.steps import checked_steps
 from jaxagents.history.windows import Pad, as_discount, check_pad, window_sizes
 from jaxagents.replay import adding, edits, reads
-from jaxagents.replay.index import Handles, Heads, ReplayState, check_handles
+from jaxagents.replay.index import Handles, Heads, ReplayState, check_handles, select
 from jaxagents.replay.priorities import Priorities
 from jaxagents.replay.reads import ReplaySample, Transitions
 
@@ -377,7 +377,7 @@ def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
     (data, flags), apart = adding.split(steps), None
     if flags.valid.shape[1] != buffer.num_lanes:
         source, flags, apart = adding.lay_out(flags, buffer.num_lanes)
-        data = jax.tree.map(lambda x: x[source], data)
+        data = select(data, source)
     return adding.append(buffer._empty(data), data, flags, buffer.priority_exponent, apart=apart)
 
 

@@ -40,7 +40,8 @@ def new_priorities(
 ) -> Priorities:
     """The tree after `set_priorities`."""
     assert state.priorities is not None  # For mypy.
-    # A step without its earlier frames will never have them again, so it is not drawn again.
+    # A transition is unusable once its earlier frames are overwritten. A priority of zero stops it
+    # from being drawn again.
     priorities = namespace(state.marks).where(handles.usable > 0, as_float32(priorities), 0).ravel()
     slots = index.slots_of(state, index.drawn_rows(state, handles))
     keep = (slots != state.spare) & is_priority(priorities)
@@ -60,7 +61,8 @@ def check_extras(
         raise ValueError(mistake("set_extras", "a buffer that holds extras", "none in it", fix))
     shape = next(map(np.shape, jax.tree.leaves(extras)), ())
     rows = shape[0] if shape[1:2] == handles.lane.shape else 0
-    # Fewer rows than were drawn are the first ones, unless those came before the start.
+    # `extras` may cover only the windows' first rows. But if rows were drawn before the starts, a
+    # short one could as well begin at the starts, so the caller must then pass `before`.
     fewest = handles.length if before is None and handles.before else 1
     before = handles.before if before is None else static_int(before, "before")
     if before > handles.before or not fewest <= rows - before <= handles.length:

@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxagents._core.arrays import USE_X64, as_arrays, cast
 from jaxagents._core.checks import check_like
-from jaxagents._core.chunks import release
+from jaxagents._core.chunks import chunks, release
 from jaxagents._core.errors import mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags
 from jaxagents._core.runs import Flags
@@ -31,7 +31,7 @@ from jaxagents.history.windows import Pad
 from jaxagents.replay import adding, edits, host_memory, snapshots
 from jaxagents.replay.buffer import ReplayBuffer
 from jaxagents.replay.host_memory import allocate
-from jaxagents.replay.index import Handles, ReplayState
+from jaxagents.replay.index import Handles, ReplayState, select
 from jaxagents.replay.reads import ReplaySample, Transitions
 
 _TRACEABLE = "Call it outside jit and pass the batch in, or use the ReplayBuffer itself."
@@ -73,9 +73,9 @@ class HostReplay:
         self._cpu = None if jax.default_backend() == "cpu" else jax.local_devices(backend="cpu")[0]
         self._state = self._allocate(shapes)
         self._view = host_memory.seen_by_jax(self._state, self._cpu)
-        # A read holds the first lock, a save the second, and a write both. A signal's handler may
-        # read or save meanwhile. Each is taken by a bare `with`, since Ctrl-C could strike inside a
-        # wrapper.
+        # A read holds the first lock, a save the second, and a write both. They are re-entrant, so
+        # that a signal's handler may read or save. Each is taken by a bare `with`, since Ctrl-C
+        # could strike inside a wrapper and leave the lock held.
         self._reading, self._saving = threading.RLock(), threading.RLock()
         self._is_intact = True
 
@@ -188,12 +188,12 @@ class HostReplay:
         append = partial(self._append, data=data, flags=flags, source=source, apart=apart)
         empty = allocate(dataclasses.replace(state, data={}), None)
         if not adding.surely_fits(state, steps.shape):
-            trial = allocate(dataclasses.replace(empty, priorities=None), None)  # It has no data.
+            trial = allocate(dataclasses.replace(empty, priorities=None), None)  # An index alone.
             append(trial)
             adding.check_all_held(trial, valid)
 
         def replace() -> None:
-            # The count goes on, so that the indices of earlier samples name rows that are gone.
+            # `written` is kept, so that the indices of earlier samples name rows that are gone.
             heads = empty.heads._replace(written=state.heads.written)
             _update(state, dataclasses.replace(_started(empty), data=state.data, heads=heads))
             append(state)
@@ -239,14 +239,13 @@ class HostReplay:
         adding.shape_of(steps)
         _refuse_keys(steps)
         data, flags = adding.split(from_fields(_to_numpy(checked(fields_of(steps), (), "any"))))
-        no_rows = as_arrays(_at(slice(0), data), "steps")
+        no_rows = as_arrays(select(data, slice(0)), "steps")
         adding.check_data(self._state, no_rows)
         models = jax.tree.leaves(no_rows)
         for (name, x), due in zip(named_leaves(data, "steps"), models, strict=True):
-            if x.dtype != due.dtype:  # Tried now, so that no piece is refused half way.
-                for rows in _spans(x, x.shape[:2]):
+            if x.dtype != due.dtype:  # The cast is tried now, so that no write stops half way.
+                for rows in chunks(x, len(x)):
                     cast(x[rows], due.dtype, name, USE_X64)
-                    release(x)
         given = {name: as_flags(x, name) for name, x in flags._asdict().items() if x is not None}
         return data, Flags(**given)
 
@@ -265,8 +264,8 @@ class HostReplay:
         like, exponent = {name: like[name] for name in data}, self._buffer.priority_exponent
         spans = list(_spans(data, flags.valid.shape))
         for rows in spans:
-            its_flags, given, breaks, origin = _at(rows, (flags, priorities, apart, source))
-            piece = _at(rows if source is None else origin, data)
+            its_flags, given, breaks, origin = select((flags, priorities, apart, source), rows)
+            piece = select(data, rows if source is None else origin)
             piece = jax.tree.map(lambda x, due: x.astype(due.dtype, copy=False), piece, like)
             if apart is None and rows.start:  # Later pieces always go on from the one before.
                 breaks = np.False_
@@ -299,7 +298,7 @@ class HostReplay:
             raise RuntimeError(f"This thread is in the middle of a read or a save. {fix}")
 
         def when_free() -> None:
-            # It never waits for one lock with the other in hand, so reads go on during a save.
+            # It waits for a save without holding `_reading`, so that reads go on meanwhile.
             while not self._try_write(change, replaces):
                 with self._saving:
                     pass
@@ -340,10 +339,6 @@ def _update(arrays: PyTree, new: PyTree) -> None:
     for x, value in zip(jax.tree.leaves(arrays), jax.tree.leaves(new), strict=True):
         if x is not value:
             np.copyto(x, value)
-
-
-def _at(index: Any, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[index], tree)
 
 
 def _spans(data: PyTree, shape: tuple[int, ...]) -> Iterator[slice]:

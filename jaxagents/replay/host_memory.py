@@ -7,14 +7,13 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxagents._core.chunks import release
 from jaxagents._core.types import PyTree
 
 PIECE = 2**23  # In bytes: how much of a large array is handled at a time.
@@ -67,14 +66,6 @@ def seen_by_jax(tree: PyTree, device: Any) -> PyTree:
             fix = "Store a dtype of whole bytes, or use the ReplayBuffer itself."
             raise TypeError(f"HostReplay: JAX cannot read NumPy's {x.dtype} in place. {fix}")
     return views
-
-
-def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
-    """Views that cover the bytes of an array from `allocate`, in order."""
-    whole = x.reshape(-1).view(np.uint8)
-    for start in range(0, len(whole), PIECE):
-        yield whole[start : start + PIECE]
-        release(x)
 
 
 def uninterrupted(write: Callable[[], None]) -> None:

@@ -42,7 +42,7 @@ class Heads(NamedTuple):
     written: Any  # Steps ever written, modulo 2**32.
     mark: Any  # The mark of its newest step.
     successor: PyTree  # The `next_observation` of the last row added; zeros if that was invalid.
-    place: Any  # With shared observations, the place after that successor.
+    place: Any  # The next free place in the ring of shared observations, or None without one.
 
 
 @pytree
@@ -75,11 +75,6 @@ class ReplayState:
     @property
     def is_shared(self) -> bool:
         return self.places is not None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The fields that it gives back, beside the flags."""
-        return (*self.data, "next_observation") if self.is_shared else tuple(self.data)
 
     def size(self) -> Any:
         return self.heads.held.sum(dtype=np.int32)
@@ -166,6 +161,10 @@ def as_bits(flags: Fields) -> Any:
 
 def get(x: Any, index: Any) -> Any:
     return x[index] if isinstance(x, np.ndarray) else x.at[index].get(mode="promise_in_bounds")
+
+
+def select(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda x: x[index], tree)
 
 
 def take(tree: PyTree, slots: Any) -> PyTree:

@@ -93,7 +93,8 @@ def sample_across(
         (lane, age), chances = _ranked(choices, partial(uniform_below, key, count=count))
         age = start = age + youngest
     else:
-        # The newest rows have the top priority. Their windows move back rather than go unused.
+        # A drawn step near either end of its lane has no whole window, so its start moves inwards.
+        # Otherwise the newest steps, which have the top priority, would waste most draws.
         (lane, age), chances = _draw(state, key, count)
         start = jnp.clip(age, youngest, get(choices, lane).astype(jnp.uint32) + youngest - 1)
         chances = jnp.where(get(choices, lane) > 0, chances, 0)
@@ -228,7 +229,8 @@ def _across_runs(state: ReplayState, starts: Rows, length: int, before: int) -> 
 
 
 def _steps(state: ReplayState, slots: jax.Array, marks: jax.Array) -> Steps:
-    data = {name: _field(state, name, slots) for name in state.names}
+    names = (*state.data, "next_observation") if state.is_shared else state.data
+    data = {name: _field(state, name, slots) for name in names}
     flags = {name: flag(marks, name) for name in FLAGS}
     return from_fields(data | flags)
 
@@ -269,7 +271,7 @@ def _successors(state: ReplayState, rows: Rows, stack: int | None, pad: Pad) -> 
     frames, whole = _frames(state, rows, max((stack or 1) - 1, 1), pad)
     if stack is None or stack == 1:
         return _field(state, "next_observation", frames if stack else frames[:, 0]), whole
-    if state.is_shared:  # Then one gather does it.
+    if state.is_shared:  # Frames and successors are in one array, so one gather takes both.
         newest = _place_of(state, frames[:, -1:], 1)
         places = jnp.hstack([_place_of(state, frames, 0), newest])
         return take(state.data["observation"], places), whole
@@ -306,6 +308,6 @@ def _once(x: jax.Array) -> jax.Array:
 
 
 def _require_successors(state: ReplayState, verb: str) -> None:
-    if "next_observation" not in state.names:
+    if not state.is_shared and "next_observation" not in state.data:
         fix = "Add steps that have one. With share_observations=True it costs almost no memory."
         raise ValueError(mistake(verb, "a buffer that holds next_observation", "none in it", fix))

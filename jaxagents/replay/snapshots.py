@@ -12,21 +12,20 @@ import os
 import uuid
 import zipfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from jaxagents._core.chunks import chunks
 from jaxagents._core.errors import mistake, named_leaves
-from jaxagents._core.files import replacing
+from jaxagents._core.files import replacing, reporting_damage
 from jaxagents.replay.buffer import ReplayBuffer
-from jaxagents.replay.host_memory import PIECE, pieces
 from jaxagents.replay.index import ReplayState
 
 _FORMAT = 3
 _CONTENTS = "contents.json"
-_PROCESS = uuid.uuid4().hex[:8]  # Not the process's id, which a container gives out again.
+_PROCESS = uuid.uuid4().hex[:8]  # Marks this process's drafts. A container reuses process ids.
 
 
 @contextlib.contextmanager
@@ -54,8 +53,7 @@ def write(file: IO[bytes], buffer: ReplayBuffer, state: ReplayState) -> None:
         archive.writestr(_CONTENTS, json.dumps(_contents(buffer, state), indent=1))
         for name, x in named_leaves(state, "state"):
             with archive.open(name, "w", force_zip64=True) as member:
-                for piece in pieces(x):
-                    member.write(piece.data)
+                member.writelines(piece.data for piece in _pieces(x))
 
 
 @contextlib.contextmanager
@@ -67,7 +65,7 @@ def opened(
         fix = "For a checkpoint of Orbax, set replay.state = ja.restore(path, replay.state)."
         raise IsADirectoryError(mistake("path", "a file from save", f"the folder {path}", fix))
     with open(path, "rb") as file:
-        with _reporting_damage(path):
+        with _reading(path):
             archive = zipfile.ZipFile(file)
             found = dict(json.loads(archive.read(_CONTENTS)))
         due = _contents(buffer, state)
@@ -77,19 +75,26 @@ def opened(
                 fix += ", then call other.load(replay.to_steps())."
                 expected = f"{due.get(name)}, as in this replay"
                 raise ValueError(mistake(name, expected, f"{found.get(name)} in {path}", fix))
-        with _reporting_damage(path):
+        with _reading(path):
             for name, x in named_leaves(state, "state"):
-                with archive.open(name) as member:  # Its checksum is tested at its end.
-                    if sum(map(len, iter(partial(member.read, PIECE), b""))) != x.nbytes:
-                        raise zipfile.BadZipFile(f"{name} has the wrong size")
+                if archive.getinfo(name).file_size != x.nbytes:
+                    raise zipfile.BadZipFile(f"{name} has the wrong size")
+            if spoilt := archive.testzip():
+                raise zipfile.BadZipFile(f"{spoilt} fails its checksum")
         yield archive
 
 
 def read(archive: zipfile.ZipFile, state: ReplayState) -> None:
     for name, x in named_leaves(state, "state"):
         with archive.open(name) as member:
-            for piece in pieces(x):
+            for piece in _pieces(x):
                 piece[:] = np.frombuffer(member.read(len(piece)), np.uint8)
+
+
+def _pieces(x: np.ndarray) -> Iterator[np.ndarray]:
+    """Views that cover the bytes of a contiguous array, in order."""
+    whole = x.reshape(-1).view(np.uint8)
+    return (whole[rows] for rows in chunks(whole, len(whole)))
 
 
 def _contents(buffer: ReplayBuffer, state: ReplayState) -> dict[str, Any]:
@@ -97,11 +102,6 @@ def _contents(buffer: ReplayBuffer, state: ReplayState) -> dict[str, Any]:
     return {"format": _FORMAT, **dataclasses.asdict(buffer), **arrays}
 
 
-@contextlib.contextmanager
-def _reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # A damaged header can make `zipfile` raise nearly anything.
-        found = f"a damaged or other file at {path} ({error})"
-        fix = "The replay is unchanged."
-        raise ValueError(mistake("path", "a snapshot from save", found, fix)) from error
+def _reading(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+    found = f"a damaged or other file at {path}, which gave "
+    return reporting_damage("path", "a snapshot from save", "The replay is unchanged.", found)

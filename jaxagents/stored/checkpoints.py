@@ -61,17 +61,11 @@ def _tree_folder(path: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(mistake("path", "a checkpoint's folder", f"none at {folder}"))
     if (folder / "_METADATA").exists():
         return folder
-    trees = [file.parent for file in folder.glob("*/_METADATA")]
+    is_a_step = (folder / "_CHECKPOINT_METADATA").exists()
     # Orbax lists only the steps that it finished writing.
-    steps = (
-        []
-        if (folder / "_CHECKPOINT_METADATA").exists()
-        else ocp.utils.checkpoint_steps_paths(folder)
-    )
-    if steps:
-        return _tree_folder(
-            max(steps, key=lambda step: ocp.step.step_from_checkpoint_name(step.name))
-        )
+    if not is_a_step and (steps := ocp.utils.checkpoint_steps_paths(folder)):
+        return _tree_folder(max(steps, key=lambda step: int(step.name.rpartition("_")[2])))
+    trees = [file.parent for file in folder.glob("*/_METADATA")]
     if len(trees) != 1:
         found = ", ".join(sorted(map(str, trees))) or f"none in {folder}"
         fix = "Pass the folder that holds its _METADATA file."

@@ -17,7 +17,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.rows import mask
 from jaxagents.history.fields import FLAGS
 from jaxagents.replay import adding
-from jaxagents.replay.index import Handles, Heads, as_bits
+from jaxagents.replay.index import Handles, Heads, as_bits, select
 from jaxagents.replay.priorities import Priorities
 
 Stored = dict[str, Any]
@@ -25,7 +25,7 @@ _BITS = (*FLAGS, "cut", "resumes")
 
 
 class Exponent:
-    """Format 2 kept a replay's exponent in one of these. Format 1 kept none, and so fits any."""
+    """Format 2's holder of an exponent. Format 1 stored none, so an empty one equals any."""
 
     value: float | None = None
 
@@ -71,21 +71,18 @@ class Indices:
 
     def __new__(cls, slot: Any, stamp: Any, shift: Any = None) -> Any:
         fields = handles({"slot": slot, "stamp": stamp, "shift": shift})
-        return Handles(**fields, before=0, length=2**30)  # They did not say.
+        # Old indices did not record their windows' sizes. These let `set_extras` take any length.
+        return Handles(**fields, before=0, length=2**30)
 
 
 def state(fields: Stored, like: Any = None) -> Stored:
     if "flags" not in fields:
         return fields
     if fields["flags"].ndim > 2:  # Of several buffers, as under `vmap`.
-        each = [state(_select(fields, i)) for i in range(len(fields["flags"]))]
+        each = [state(select(fields, i)) for i in range(len(fields["flags"]))]
         return jax.tree.map(lambda *x: namespace(*x).stack(x), *each)
-    upgraded = _upgraded(fields)
-    return jax.tree.map(jnp.asarray, upgraded) if _is_on_device(fields) else upgraded
-
-
-def _is_on_device(fields: Stored) -> bool:
-    return all(isinstance(x, jax.Array) for x in jax.tree.leaves(fields))
+    is_on_device = all(isinstance(x, jax.Array) for x in jax.tree.leaves(fields))
+    return jax.tree.map(jnp.asarray, _upgraded(fields)) if is_on_device else _upgraded(fields)
 
 
 def _upgraded(fields: Stored) -> Stored:
@@ -105,17 +102,17 @@ def _upgraded(fields: Stored) -> Stored:
     new_marks[lane, row] = np.where(kept, marks[order, lane], 0)
     every = np.arange(lanes)
     if (kept != valid).any():
-        data = _select(data, (every[:, None], source))
+        data = select(data, (every[:, None], source))
         tree = tree and _moved(tree, (every[:, None] * (rows + 1) + source).ravel())
 
     # A lane without steps may still be in mid-episode.
     under_way = as_bits(dict.fromkeys(("valid", "cut"), ~np.asarray(fields["fresh"])))
     mark = np.where(held > 0, new_marks[every, row[-1]], under_way)
     if fields.get("place") is None:
-        place, successor = None, _select(data.get("next_observation"), (every, row[-1]))
+        place, successor = None, select(data.get("next_observation"), (every, row[-1]))
     else:
         place = np.asarray(fields["place_head"])
-        successor = _select(data["observation"], (every, (place - 1) % rows))
+        successor = select(data["observation"], (every, (place - 1) % rows))
     heads = Heads(head, held, written, mark, mask(held > 0, successor), place)
     arrays = {"data": data, "marks": new_marks, "places": fields.get("place")}
     return arrays | {"heads": heads, "priorities": tree}
@@ -138,8 +135,8 @@ def _marks(fields: Stored, time: Any, lane: Any, row: Any) -> tuple[np.ndarray, 
 def _starts_from_successor(data: Stored, flags: Stored, lane: Any, row: Any) -> np.ndarray:
     """Which rows go on from where a lost life ended. The plain layout did not note that."""
     same = runs.preceding(flags["terminated"], False) & flags["valid"] & ~flags["is_first"]
-    seen = _select(data["observation"], (lane[same], row[same]))
-    successor = _select(data["next_observation"], (lane[same], np.roll(row, 1, 0)[same]))
+    seen = select(data["observation"], (lane[same], row[same]))
+    successor = select(data["next_observation"], (lane[same], np.roll(row, 1, 0)[same]))
     same[same.copy()] = adding.same_bits(seen, successor, same[same])
     return same
 
@@ -156,7 +153,3 @@ def _moved(tree: Any, source: np.ndarray) -> Any:
     if isinstance(tree, Priorities):
         return dataclasses.replace(tree, levels=tuple(levels))
     return tree | {"levels": dict(zip(names, levels, strict=True)) if names else levels}
-
-
-def _select(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda x: x[index], tree)

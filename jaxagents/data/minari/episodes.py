@@ -20,7 +20,7 @@ _TOO_WIDE = "If it needs 64 bits, turn them on: jax.config.update('jax_enable_x6
 class EpisodeReader:
     """The `ids` and `lengths` of a data set's episodes, and the means to read a range of them."""
 
-    _rounded: tuple[Any, ...] = ()  # The infos whose rounding has had its warning.
+    _rounded: tuple[Any, ...] = ()  # The paths of the infos whose rounding was warned of.
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class EpisodeReader:
             keyed = dict(space) if isinstance(space, Mapping) else {}
             kept = _pick(keyed, observation_keys, "observation_keys")
             self._spaces["observations"] = type(dataset.observation_space)(kept)
-        # Looked up now, since a callback's thread may see another x64 setting.
+        # The setting is read now, since a callback's thread may see another x64 setting.
         self._x64_off = jax.dtypes.canonicalize_dtype(np.float64) == np.float32
         self._warned = False
         self._row = self._example_row()
@@ -63,12 +63,11 @@ class EpisodeReader:
         for episode, length in zip(stored, self.lengths[start:stop], strict=True):
             steps = self._steps(episode, int(length))
             if not self._warned and (nans := np.flatnonzero(np.isnan(steps["reward"]))).size:
-                message = (
+                warn(
                     f"{self.files.subject(episode['id'])}: the reward at step {nans[0]} is NaN, "
                     "which spreads to returns and losses. Later episodes may hold more. Replace "
                     "them, or leave such episodes out with dataset.filter_episodes."
                 )
-                warn(message)
                 self._warned = True
             for column, leaf in zip(columns, jax.tree.leaves(steps), strict=True):
                 column[end : end + length] = leaf
@@ -115,12 +114,10 @@ class EpisodeReader:
             dtype = np.result_type(*dtypes) if widens else space.dtype
             return jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(dtype))
 
-        subject = (
-            self.files.subject(self.ids[0]) if len(self.ids) else f"data set {self.files.name!r}"
-        )
+        subject = next(map(self.files.subject, self.ids), f"data set {self.files.name!r}")
         for name, space in self._spaces.items():  # Refuses a space before Minari decodes it.
             map_space(leaf, space, f"{subject}: {name}")
-        first = [next(self._episodes(self.ids[:1]))] if len(self.ids) else []
+        first = list(self._episodes(self.ids[:1]))  # Empty if the data set is.
         observation, action = (
             map_space(leaf, space, f"{subject}: {name}", *(episode[name] for episode in first))
             for name, space in self._spaces.items()

@@ -1,16 +1,18 @@
 """Opening a Minari data set's files, with errors that name the data set and the file."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxagents._core.errors import mistake
+from jaxagents._core.files import reporting_damage
 from jaxagents._core.optional import import_optional
-from jaxagents.data.minari.spaces import leaf_pairs
+from jaxagents.specs import conversions
 
 PACKAGE = "minari[hdf5,arrow,create]"
 # Arrow splits a table every 2**15 rows, and Minari 0.5 takes each piece for an episode.
@@ -81,15 +83,17 @@ def _without_false_jpeg(minari: Any, dataset: Any) -> Any:
         return dataset
     spaces = dataset.observation_space, dataset.action_space
     raw = type(storage)(storage.data_path, *spaces, jpeg_encoding=False)
+
+    def is_raw(_: str, space: Any, rows: Any) -> bool | None:
+        return np.shape(rows)[1:] == space.shape if is_image(space) else None
+
     try:
         (episode,) = raw.get_episodes(dataset.episode_indices[:1].tolist())
-        stored = zip(spaces, (episode["observations"], episode["actions"]), strict=True)
-        images = [pair for each in stored for pair in leaf_pairs(*each) if is_image(pair[0])]
+        stored = episode["observations"], episode["actions"]
+        found = jax.tree.leaves(conversions.map_space(is_raw, spaces, trees=[stored]))
     except Exception:  # JPEG bytes do not decode as arrays. Damage is named when it is read.
         return dataset
-    if images and all(np.shape(rows)[1:] == space.shape for space, rows in images):
-        return minari.MinariDataset(raw, dataset.episode_indices)
-    return dataset
+    return minari.MinariDataset(raw, dataset.episode_indices) if found and all(found) else dataset
 
 
 class EpisodeFiles:
@@ -154,13 +158,5 @@ def _count(metadata: dict[str, Any], key: str, subject: str, path: Path) -> int:
     return int(value)
 
 
-@contextlib.contextmanager
-def _reading(subject: str, *paths: Path) -> Iterator[None]:
-    try:
-        yield
-    except ImportError:
-        raise
-    except Exception as error:  # Minari checks little, so damage can surface as any error.
-        found = f"{type(error).__name__}: {str(error).rstrip('.')}"
-        expected = "files that Minari can read"
-        raise ValueError(mistake(subject, expected, found, damaged(*paths))) from error
+def _reading(subject: str, *paths: Path) -> AbstractContextManager[None]:
+    return reporting_damage(subject, "files that Minari can read", damaged(*paths))

@@ -28,10 +28,9 @@ def settle(
     """`existing` is the `MinariDataset` to append to, or None."""
     if data_format is not None:
         check_choice(data_format, "data_format", DataFormat)
-    usual = ("hdf5", False)
-    if existing is not None:
-        usual = (existing.storage.FORMAT, existing.storage.jpeg_encoding)
-    chosen, jpeg = data_format or usual[0], usual[1] if jpeg_encoding is None else jpeg_encoding
+    chosen = data_format or ("hdf5" if existing is None else existing.storage.FORMAT)
+    usual_jpeg = existing is not None and existing.storage.jpeg_encoding
+    jpeg = usual_jpeg if jpeg_encoding is None else jpeg_encoding
     spaces = [_space(spec, name, chosen) for spec, name in zip(specs, _SPECS, strict=True)]
     env_spec = None
     if env is not None:
@@ -41,7 +40,7 @@ def settle(
     if existing is not None:
         own = [existing.observation_space, existing.action_space]
         spaces = _fitting(own, spaces, f"data set {existing.id!r}")
-    # As readers will see them: there every Discrete is int64.
+    # The spaces as readers will get them back, where every Discrete is int64.
     serialization = minari.serialization
     spaces = [serialization.deserialize_space(serialization.serialize_space(x)) for x in spaces]
     if jpeg:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import chex
 import jax
 import numpy as np
 
@@ -72,28 +71,24 @@ def stream_minari(
         observation_keys: As for `from_minari`.
     """
     capacity = static_int(capacity, "capacity", minimum=1)
-    episodes = EpisodeReader(dataset, "stream_minari", info, observation_keys)
-    if episodes.lengths.max(initial=0) > capacity:
-        longest = np.argmax(episodes.lengths)
-        subject = episodes.files.subject(episodes.ids[longest])
-        expected = f"room for the {episodes.lengths[longest]} steps of {subject}"
-        raise ValueError(mistake("capacity", expected, capacity, "Raise it: episodes stay whole."))
-    return _Chunks(episodes, capacity)
+    return _Chunks(EpisodeReader(dataset, "stream_minari", info, observation_keys), capacity)
 
 
 class _Chunks:
     """Chunks that can be looped over again. A generator would be empty in the second epoch."""
 
     def __init__(self, episodes: EpisodeReader, capacity: int) -> None:
-        self._episodes, self._capacity = episodes, capacity
-        # A longer episode would keep the loop below from advancing.
-        chex.assert_scalar_in(int(episodes.lengths.max(initial=0)), 0, capacity)
-        first_rows = np.concatenate([[0], np.cumsum(episodes.lengths)])
-        self._cuts = [0]
-        while (start := self._cuts[-1]) < len(episodes.ids):
-            self._cuts.append(
-                int(np.searchsorted(first_rows, first_rows[start] + capacity, "right")) - 1
-            )
+        if episodes.lengths.max(initial=0) > capacity:
+            longest = np.argmax(episodes.lengths)
+            subject = episodes.files.subject(episodes.ids[longest])
+            expected = f"room for the {episodes.lengths[longest]} steps of {subject}"
+            fix = "Raise it: episodes stay whole."
+            raise ValueError(mistake("capacity", expected, capacity, fix))
+        self._episodes, self._capacity, self._cuts = episodes, capacity, [0]
+        ends = np.cumsum(episodes.lengths)
+        while (start := self._cuts[-1]) < len(ends):
+            limit = ends[start] - episodes.lengths[start] + capacity
+            self._cuts.append(int(np.searchsorted(ends, limit, "right")))
 
     def __len__(self) -> int:
         return len(self._cuts) - 1

@@ -53,29 +53,27 @@ def _info(tree: PyTree, path: str) -> dict[str, Any]:
         name = f"{path}[{key!r}]"
         if not isinstance(value, jax.Array | np.ndarray):
             info |= {key: inner} if (inner := _info(value, name)) else {}
-        elif 0 in value.shape[1:] or not np.isdtype(_plain(value.dtype), _REAL):
+        elif 0 in value.shape[1:] or not _is_real(value.dtype):
             found = f"{value.dtype}{list(value.shape)}"
             raise ValueError(mistake(name, "real numbers", found, "Convert it, or leave it out."))
-        else:
-            info[key] = np.asarray(value, _plain(value.dtype))
+        else:  # Neither HDF5 nor Parquet has every narrow float.
+            is_narrow = value.dtype.kind not in "biu" and value.itemsize < 4
+            info[key] = np.asarray(value, np.float32 if is_narrow else None)
     return info
 
 
-_REAL = ("bool", "integral", "real floating")
-
-
-def _plain(dtype: Any) -> np.dtype:
-    """Neither HDF5 nor Parquet has every narrow float. What is no number becomes an object."""
-    if jax.dtypes.issubdtype(dtype, np.floating) and dtype.itemsize < 4:
-        return np.dtype(np.float32)
-    return dtype if isinstance(dtype, np.dtype) and dtype.kind != "V" else np.dtype(object)
+def _is_real(dtype: Any) -> bool:
+    is_whole = isinstance(dtype, np.dtype) and dtype.kind in "biu"
+    return is_whole or jax.dtypes.issubdtype(dtype, np.floating)
 
 
 class _UnderWay(NamedTuple):
     """A lane's episode that has no end flag yet."""
 
     pieces: list[Fields]  # Empty if its start was not seen: it is then only counted, as dropped.
-    is_cut_off: bool  # A row that is not its own came next, so it may be over.
+    # An invalid row or another episode's start followed its last step. Unless a later step goes on
+    # from there, the episode is stored as truncated.
+    is_cut_off: bool
 
 
 class Joiner:
@@ -121,7 +119,9 @@ class Joiner:
                         if before and before.pieces and before.is_cut_off:
                             yield _joined(before.pieces)
                             number += 1
-                        elif before and pieces:  # Otherwise both count as one, at this run's end.
+                        elif before and pieces:
+                            # A new episode replaces the held one. If the new run has no start, it
+                            # is taken for the rest of the held one, and counted once, at its end.
                             dropped += 1
                     self._check_length(pieces, name)
                     if not (piece["terminations"][-1] or piece["truncations"][-1]):
@@ -140,7 +140,7 @@ class Joiner:
         return [_joined(x.pieces) for x in self._held.values() if x.pieces and x.is_cut_off]
 
     def drop_held(self, stored: int = 0) -> None:
-        """Gives up on the held episodes, of which this many were stored."""
+        """Forgets the held episodes, and counts all but the `stored` ones as dropped."""
         self._held, self.dropped = {}, self.dropped + len(self._held) - stored
 
     def _like_first(self, fields: Fields) -> Fields:

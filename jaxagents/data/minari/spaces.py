@@ -27,13 +27,6 @@ def map_space(function: Callable[..., Any], space: Any, path: str, *trees: PyTre
     return conversions.map_space(visit, space, spaces.Dict | spaces.Tuple, path, trees)
 
 
-def leaf_pairs(space: Any, tree: PyTree) -> list[tuple[Any, Any]]:
-    """Each innermost space, numeric or not, with its part of `tree`."""
-    pairs: list[tuple[Any, Any]] = []
-    conversions.map_space(lambda _, leaf, part: pairs.append((leaf, part)), space, trees=[tree])
-    return pairs
-
-
 def check_key(key: Any, name: str) -> None:
     """Refuses a dict key that would not come back: JSON makes it a string, and HDF5 a path."""
     if not isinstance(key, str) or "/" in key or key in ("", "."):
