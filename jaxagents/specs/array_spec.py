@@ -8,9 +8,8 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.specs import bounds, nests
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, Spec, conforms_exactly
-from jaxagents.specs.nests import is_bounded, is_continuous, is_discrete
+from jaxagents.specs.nests import OuterDims, is_bounded, is_continuous, is_discrete
 from jaxagents.specs.sampling import Generator, sample_on_host
-from jaxagents.specs.shapes import OuterDims, as_outer_dims
 
 __all__ = [
     "ArraySpec",
@@ -72,5 +71,5 @@ def add_outer_dims_nest(structure: Tree, outer_dims: Sequence[int | None]) -> Tr
     if not isinstance(outer_dims, list | tuple):
         fix = "Write one dimension as (n,)."
         raise ValueError(mistake("outer_dims", "a list or a tuple", repr(outer_dims), fix))
-    outer = as_outer_dims(outer_dims)
+    outer = nests.as_outer_dims(outer_dims)
     return nests.map_named(lambda _, spec: spec.replace(shape=outer + spec.shape), structure)

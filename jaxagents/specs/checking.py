@@ -10,8 +10,7 @@ import numpy as np
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.nests import is_bounded, map_beside, named_specs
-from jaxagents.specs.shapes import batch_shape, check_one_batch
+from jaxagents.specs.nests import batch_shape, is_bounded, map_beside, named_specs
 
 
 def validate(spec: PyTree, values: PyTree) -> None:
@@ -56,7 +55,7 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
     named_specs(spec)
     faults: list[str] = []
     faultless = []
-    batches: list[tuple[str, tuple[int, ...]]] = []
+    well_shaped: list[tuple[str, Any, Any]] = []  # The first of these sets the batch axes.
 
     def visit(path: str, leaf: Any, value: Any) -> None:
         before = len(faults)
@@ -65,9 +64,8 @@ def _inspect(spec: PyTree, values: PyTree) -> tuple[list[str], list[tuple[str, A
             faults.append(mistake(path, f"an array of {leaf.dtype}", f"{value!r:.60}"))
             return
         try:
-            batch = path, batch_shape(leaf, array.shape, path)
-            check_one_batch([*batches[:1], batch])
-            batches.append(batch)
+            batch_shape([*well_shaped[:1], (path, leaf, array)])
+            well_shaped.append((path, leaf, array))
         except ValueError as error:
             faults.append(str(error))
         dtype = bounds.expected_dtype(leaf, array)

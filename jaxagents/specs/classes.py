@@ -1,21 +1,55 @@
 """The four spec classes: immutable, hashable pytree nodes without children."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Protocol, Self, SupportsIndex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxagents._core.errors import mistake, require_concrete
+from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.types import ArrayLike
 from jaxagents.specs import bounds
-from jaxagents.specs.shapes import Shape, Shaped, ShapeLike, as_shape, shapes_agree
+
+# A dimension is an int or None. It is typed `Any` so that users can treat it as an int.
+Shape = tuple[Any, ...]
+ShapeLike = Iterable[SupportsIndex | None]
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype: an array, a spec, or another library's spec."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+def as_shape(shape: Any, name: str) -> Shape:
+    """Returns any iterable of sizes as a tuple of Python ints and `None`s."""
+    if shape is None:
+        fix = "The rank must be known: write () for a scalar, and None for each unknown dimension."
+        raise ValueError(mistake(name, "a sequence of dimensions", None, fix))
+    if isinstance(shape, jax.Array) and not is_traced(shape):
+        shape = shape.tolist()  # Under `jit`, iterating over it would give tracers.
+    if not isinstance(shape, Iterable) or isinstance(shape, str | bytes):
+        fix = "Write one dimension as (n,)."
+        raise TypeError(mistake(name, "a sequence of dimensions", repr(shape), fix))
+    return tuple(
+        None if dim is None else static_int(dim, f"{name}[{axis}]")
+        for axis, dim in enumerate(shape)
+    )
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    """Whether two shapes have one rank, and equal dimensions wherever both are known."""
+    return len(a) == len(b) and all(None in (x, y) or x == y for x, y in zip(a, b, strict=True))
 
 
 def _as_dtype(dtype: Any) -> np.dtype:
-    if dtype is None:  # NumPy would read it as float64.
+    if dtype is None:  # NumPy would read None as float64.
         raise TypeError(mistake("dtype", "a dtype", None, "Name one, such as np.float32."))
     dtype = np.dtype(dtype)
     if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
@@ -213,9 +247,8 @@ class Bounded(Spec):
         """Copies any spec. One without bounds gets the finite range of its dtype."""
         low, high = bounds.dtype_range(_as_dtype(spec.dtype))
         low, high = getattr(spec, "minimum", low), getattr(spec, "maximum", high)
-        return cls(
-            spec.shape, spec.dtype, low, high, _or_default(name, getattr(spec, "name", None))
-        )
+        name = _or_default(name, getattr(spec, "name", None))
+        return cls(spec.shape, spec.dtype, low, high, name)
 
     def replace(  # type: ignore[override]
         self,

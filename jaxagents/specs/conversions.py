@@ -14,8 +14,7 @@ from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
 from jaxagents.specs.classes import ArraySpec, BoundedTensorSpec, TensorSpec
-from jaxagents.specs.nests import at_path, is_bounded, is_discrete, is_spec, map_named
-from jaxagents.specs.shapes import array_shape
+from jaxagents.specs.nests import array_shape, at_path, is_bounded, is_discrete, is_spec, map_named
 
 if TYPE_CHECKING:
     import gymnasium

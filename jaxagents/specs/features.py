@@ -11,8 +11,7 @@ from jaxagents._core.arrays import as_real
 from jaxagents._core.errors import is_traced, mistake, named_leaves
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.nests import beside, is_bounded, is_discrete, is_spec, named_specs
-from jaxagents.specs.shapes import batch_shape, check_one_batch
+from jaxagents.specs.nests import batch_shape, beside, is_bounded, is_discrete, is_spec, named_specs
 
 MAX_ONE_HOT_COLUMNS = 65_536
 
@@ -40,22 +39,18 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
     if spec is None:
         raise TypeError(mistake("spec", "a nest of specs", None, "Describe each leaf with a spec."))
     leaves = [(path, leaf, as_real(value, path)) for path, leaf, value in beside(spec, values)]
-    batch = check_one_batch([(path, batch_shape(leaf, x.shape, path)) for path, leaf, x in leaves])
+    batch = batch_shape(leaves)
     columns = [
         _one_hot(leaf, x, len(batch), path) if chosen else _flat(x, len(batch))
         for (path, leaf, x), chosen in zip(leaves, _one_hot_flags(spec, one_hot), strict=True)
     ]
-    return _join(columns, batch)
+    return jnp.concatenate(columns, axis=-1) if columns else jnp.zeros((*batch, 0), float)
 
 
 def plain_features(rows: PyTree) -> jax.Array:
     """Flattens and casts every `[N, ...]` leaf of some observations. It needs no spec."""
     leaves = [as_real(leaf, path) for path, leaf in named_leaves(rows, "observation")]
-    return _join([_flat(x, 1) for x in leaves], leaves[0].shape[:1])
-
-
-def _join(columns: list[jax.Array], batch: tuple[int, ...]) -> jax.Array:
-    return jnp.concatenate(columns, axis=-1) if columns else jnp.zeros((*batch, 0), float)
+    return jnp.concatenate([_flat(x, 1) for x in leaves], axis=-1)
 
 
 def _merge_inner_axes(x: Any, rank: int) -> Any:

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from google.protobuf.message import Message
 
 MAX_BYTES = 64 * 2**20
-# Protobuf prints and unpacks 100 levels of messages, and each dict takes three of them.
+# Protobuf prints and unpacks 100 levels of messages, and each dict takes three of them. It parses
+# text to a greater depth, so deeper files can be read than written.
 MAX_DEPTH_TO_WRITE = 30
-MAX_DEPTH_TO_READ = 100  # Its parser of text goes deeper.
+MAX_DEPTH_TO_READ = 100
 _DTYPE_NAMES = {dtype.number: name for name, dtype in DTYPES.items()}
 
 
@@ -204,7 +205,8 @@ class _Reader:
     def spec(self, proto: Any, bounded: bool) -> TensorSpec:
         sizes = [None if dim.size == -1 else dim.size for dim in proto.shape.dim]
         dtype = _dtype(proto)
-        shape: Any = None if proto.shape.unknown_rank else sizes  # The spec refuses `None`.
+        # An unknown rank becomes None, for the spec to refuse with its own message.
+        shape: Any = None if proto.shape.unknown_rank else sizes
         if not bounded:
             return TensorSpec(shape, dtype, proto.name or None)
         low, high = self.bound(proto, "minimum"), self.bound(proto, "maximum")

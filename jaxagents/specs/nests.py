@@ -1,18 +1,18 @@
 """Walking nests of specs, alone or beside the values that they describe."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxagents._core.arrays import as_array
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.pytrees import one_level
 from jaxagents._core.types import PyTree
-from jaxagents.specs.classes import Spec
-from jaxagents.specs.shapes import Shaped, batch_shape, check_one_batch
+from jaxagents.specs.classes import Shape, Shaped, ShapeLike, Spec, as_shape, shapes_agree
+
+OuterDims = ShapeLike | None
 
 
 def is_spec(value: object) -> bool:
@@ -121,14 +121,44 @@ def outer_rank(spec: PyTree, values: PyTree) -> int:
     """How many batch axes `values` has before the shapes in `spec`. All leaves must share them.
 
     >>> from jaxagents.specs import TensorSpec
-    >>> outer_rank(TensorSpec((4,)), np.zeros((10, 2, 4)))
+    >>> outer_rank(TensorSpec((4,)), jnp.zeros((10, 2, 4)))
     2
     """
-    batches = []
-    for path, leaf_spec, value in beside(spec, values):
-        shape = np.shape(value if hasattr(value, "shape") else as_array(value, path))
-        batches.append((path, batch_shape(leaf_spec, tuple(shape), path)))
-    return len(check_one_batch(batches))
+    leaves = [
+        (path, leaf, value if hasattr(value, "shape") else as_array(value, path))
+        for path, leaf, value in beside(spec, values)
+    ]
+    return len(batch_shape(leaves))
+
+
+def batch_shape(leaves: Iterable[tuple[str, Spec, Shaped]]) -> tuple[int, ...]:
+    """The axes before the spec's own, which every (path, spec, array) must share; `()` if none."""
+    first, batch = None, ()
+    for path, spec, array in leaves:
+        shape, rank = tuple(array.shape), len(array.shape) - len(spec.shape)
+        if rank < 0 or not shapes_agree(spec.shape, shape[rank:]):
+            expected = f"shape {spec.shape} after any batch axes"
+            raise ValueError(mistake(path, expected, shape, "Reshape it, or correct the spec."))
+        if first is None:
+            first, batch = path, shape[:rank]
+        elif shape[:rank] != batch:
+            fix = "Give every leaf the same leading axes."
+            raise ValueError(mistake(path, f"batch axes {batch}, like {first}", shape[:rank], fix))
+    return batch
+
+
+def as_outer_dims(outer_dims: OuterDims) -> Shape:
+    """`as_shape`, with `None` for no axes."""
+    return () if outer_dims is None else as_shape(outer_dims, "outer_dims")
+
+
+def array_shape(spec: Shaped, outer_dims: Shape, name: str) -> tuple[int, ...]:
+    """`outer_dims + spec.shape`, for making an array. An unknown dimension is refused."""
+    shape = outer_dims + spec.shape
+    if None in shape:
+        fix = "Fill in the unknown ones, as in `spec.replace(shape=...)`."
+        raise ValueError(mistake(name, "known dimensions to make an array", shape, fix))
+    return shape
 
 
 def is_bounded(spec: object) -> bool:

@@ -14,9 +14,9 @@ from jaxagents._core.draws import as_key
 from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
 from jaxagents._core.flags import as_flags, checked_flags
 from jaxagents._core.types import Array, PyTree
-from jaxagents.specs import bounds
-from jaxagents.specs.nests import is_bounded, is_discrete, map_beside, map_named, named_specs
-from jaxagents.specs.shapes import OuterDims, Shape, array_shape, as_outer_dims, shapes_agree
+from jaxagents.specs import bounds, nests
+from jaxagents.specs.classes import Shape, shapes_agree
+from jaxagents.specs.nests import OuterDims, is_bounded, is_discrete
 
 Seed = int | np.integer | Array
 Generator = np.random.RandomState | np.random.Generator
@@ -104,16 +104,17 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         column = jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype)
         return column + bounds.with_rank(low, column.ndim)
 
-    return map_beside(draw, spec, mask, "mask")
+    return nests.map_beside(draw, spec, mask, "mask")
 
 
 def zero_spec_nest(specs: PyTree, outer_dims: OuterDims = None) -> PyTree:
     """Zeros shaped `outer_dims + spec.shape` for each spec, even where its bounds exclude zero."""
-    outer = as_outer_dims(outer_dims)
-    return map_named(
-        lambda path, spec: jnp.zeros(array_shape(spec, outer, path), bounds.canonical(spec.dtype)),
-        specs,
-    )
+    outer = nests.as_outer_dims(outer_dims)
+
+    def zeros(path: str, spec: Any) -> jax.Array:
+        return jnp.zeros(nests.array_shape(spec, outer, path), bounds.canonical(spec.dtype))
+
+    return nests.map_named(zeros, specs)
 
 
 def _keys(seed: Any, specs: PyTree) -> Iterator[jax.Array]:
@@ -126,7 +127,7 @@ def _keys(seed: Any, specs: PyTree) -> Iterator[jax.Array]:
         raise TypeError(mistake("seed", "a key or an int", type(seed).__name__, fix))
     if isinstance(seed, int) or (seed.shape == () and jnp.issubdtype(seed.dtype, jnp.integer)):
         seed = jax.random.key(seed)
-    return iter(jax.random.split(as_key(seed, "seed"), len(named_specs(specs))))
+    return iter(jax.random.split(as_key(seed, "seed"), len(nests.named_specs(specs))))
 
 
 def _as_limit(limit: Any, name: str, default: float) -> Any:
@@ -147,13 +148,13 @@ def _sample(
     most: float = np.inf,
 ) -> PyTree:
     """Replaces each spec with `draw(low, high, shape, dtype)`. Both ends are finite."""
-    outer = as_outer_dims(outer_dims)
+    outer = nests.as_outer_dims(outer_dims)
 
     def sample(path: str, spec: Any) -> Array:
-        shape, dtype = array_shape(spec, outer, path), dtype_for(spec.dtype)
+        shape, dtype = nests.array_shape(spec, outer, path), dtype_for(spec.dtype)
         return draw(*_range(spec, dtype, least, most, path), shape, dtype)
 
-    return map_named(sample, structure)
+    return nests.map_named(sample, structure)
 
 
 def _range(spec: Any, dtype: np.dtype, least: Any, most: Any, path: str) -> tuple[Any, Any]:

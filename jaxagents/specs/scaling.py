@@ -102,7 +102,7 @@ def _scalable_bounds(spec: Any, rank: int, path: str) -> tuple[np.ndarray, np.nd
     work = np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
     low, high = (x.astype(np.float64) for x in (spec.minimum, spec.maximum))
     if bounds.is_whole(dtype):
-        limit = 2.0 ** (jnp.finfo(work).nmant + 1)  # Beyond it, floats skip integers.
+        limit = 2.0 ** (jnp.finfo(work).nmant + 1)  # Beyond this, floats skip some integers.
     else:  # The largest float stands for no bound, and near it `high - low` would overflow.
         limit = min(bounds.dtype_range(dtype)[1], bounds.dtype_range(work)[1] / 8)
     if np.any(np.abs(low) >= limit) or np.any(np.abs(high) >= limit):

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxagents._core.errors import is_traced, mistake, static_int
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.specs import array_spec, bounds
+from jaxagents.specs import array_spec, bounds, nests
 from jaxagents.specs.classes import ArraySpec, BoundedArraySpec, BoundedTensorSpec, Spec, TensorSpec
 from jaxagents.specs.files import (
     from_packed_proto,
@@ -19,17 +19,8 @@ from jaxagents.specs.files import (
     to_pbtxt_file,
     to_proto,
 )
-from jaxagents.specs.nests import (
-    at_path,
-    check_bounded,
-    is_bounded,
-    is_continuous,
-    is_discrete,
-    map_named,
-    named_specs,
-)
+from jaxagents.specs.nests import OuterDims, is_bounded, is_continuous, is_discrete
 from jaxagents.specs.sampling import Seed, sample_spec_nest, zero_spec_nest
-from jaxagents.specs.shapes import OuterDims, array_shape, as_outer_dims
 
 __all__ = [
     "BoundedTensorSpec",
@@ -62,7 +53,7 @@ def sample_bounded_spec(
     spec: Spec, seed: Seed | None = None, outer_dims: OuterDims = None
 ) -> jax.Array:
     """One uniform draw from a bounded spec, both ends included. `seed` is a key or an int."""
-    check_bounded(spec)
+    nests.check_bounded(spec)
     return sample_spec_nest(spec, seed, outer_dims)
 
 
@@ -72,8 +63,8 @@ def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
             return spec
         return (bounded if is_bounded(spec) else plain).from_spec(spec)
 
-    named_specs(specs, error=ValueError)  # TF-Agents raises this type here.
-    return map_named(convert, specs)
+    nests.named_specs(specs, error=ValueError)  # TF-Agents raises this type here.
+    return nests.map_named(convert, specs)
 
 
 def from_spec(spec: PyTree) -> PyTree:
@@ -127,13 +118,13 @@ def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
         low, high = (inner_bound(x, len(shape), path) for x in (spec.minimum, spec.maximum))
         return spec.replace(shape=shape, minimum=low, maximum=high)
 
-    return map_named(remove, from_spec(specs))
+    return nests.map_named(remove, from_spec(specs))
 
 
 def with_dtype(specs: PyTree, dtype: DTypeLike) -> PyTree:
     """Tensor specs of another dtype, which must hold their bounds."""
-    dtype = TensorSpec((), dtype).dtype
-    return map_named(lambda path, spec: at_path(path, spec.replace, dtype=dtype), from_spec(specs))
+    dtype, specs = TensorSpec((), dtype).dtype, from_spec(specs)
+    return nests.map_named(lambda path, spec: nests.at_path(path, spec.replace, dtype=dtype), specs)
 
 
 def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStruct:
@@ -164,10 +155,10 @@ def to_nest_placeholder(
 
     `name_scope` has no effect, since JAX's placeholders have no names.
     """
-    outer = as_outer_dims(outer_dims)
+    outer = nests.as_outer_dims(outer_dims)
 
     def placeholder(path: str, spec: Spec) -> jax.Array | jax.ShapeDtypeStruct:
-        shape, dtype = array_shape(spec, outer, path), bounds.canonical(spec.dtype)
+        shape, dtype = nests.array_shape(spec, outer, path), bounds.canonical(spec.dtype)
         if default is None:
             return jax.ShapeDtypeStruct(shape, dtype)
         subject, fill = f"the default of {path}", default
@@ -180,4 +171,4 @@ def to_nest_placeholder(
             expected = f"a shape that broadcasts to {shape}"
             raise ValueError(mistake(subject, expected, np.shape(fill))) from error
 
-    return map_named(placeholder, nested_tensor_specs)
+    return nests.map_named(placeholder, nested_tensor_specs)
