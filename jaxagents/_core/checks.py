@@ -50,7 +50,9 @@ def same_structure(tree: PyTree, other: PyTree) -> bool:
     return structure == jax.tree.structure(other)
 
 
-def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: int = 0) -> None:
+def check_like(
+    tree: PyTree, name: str, example: PyTree, like: str, outer_rank: int = 0, dtypes: bool = True
+) -> None:
     """Checks structure, dtypes, and shapes past `outer_rank` axes, against the example `like`."""
     structure: Any
     leaves, structure = jax.tree.flatten(tree)
@@ -65,7 +67,8 @@ def check_like(tree: PyTree, name: str, example: PyTree, like: str, outer_rank: 
         fix = "Give both the same fields."
         raise ValueError(mistake(name, f"the structure of {like}", " and ".join(odd), fix))
     for place, (leaf, model) in enumerate(zip(leaves, models, strict=True)):
-        if (leaf.dtype, leaf.shape[outer_rank:]) != (model.dtype, model.shape[outer_rank:]):
+        is_alike = leaf.dtype == model.dtype or not dtypes
+        if not is_alike or leaf.shape[outer_rank:] != model.shape[outer_rank:]:
             path, _ = list(named_leaves(tree, name))[place]  # Naming every leaf would be slow.
             got, wanted = (f"{x.dtype}{list(x.shape[outer_rank:])}" for x in (leaf, model))
             raise ValueError(mistake(path, f"{wanted}, like {like}", got, "Cast or reshape it."))

@@ -62,6 +62,7 @@ def spoil(wrong: jax.Array | None, tree: PyTree) -> PyTree:
         leads = jnp.shape(x)[: wrong.ndim] == wrong.shape
         rows = wrong if leads else wrong.any()
         factor = jnp.where(rows, jnp.nan, 1).astype(jnp.result_type(x))
-        return x * factor.reshape(rows.shape + (1,) * (jnp.ndim(x) - rows.ndim))
+        factor = factor.reshape(rows.shape + (1,) * (jnp.ndim(x) - rows.ndim))
+        return x * factor + (factor - 1)  # XLA drops a product's NaN where `x` was a False.
 
     return jax.tree.map(leaf, tree)

@@ -200,10 +200,12 @@ def call_host(answer: Callable[[bytes], bytes], request: jax.Array, size: int) -
     shape = jax.ShapeDtypeStruct((size,), np.uint8)
 
     def by_copy(request: jax.Array) -> jax.Array:
-        def callback(request: jax.Array) -> np.ndarray:
-            return np.frombuffer(answer(request.tobytes()), np.uint8)
+        def callback(*parts: jax.Array) -> np.ndarray:
+            return np.frombuffer(answer(b"".join([x.tobytes() for x in parts])), np.uint8)
 
-        return io_callback(callback, shape, request)
+        # JAX has a large argument copied by another of XLA's threads, all of which may be waiting.
+        parts = jax.numpy.array_split(request, len(request) // 2**16 + 1)
+        return io_callback(callback, shape, *parts)
 
     # Some twenty times as quick, but for a program on one CPU device alone.
     def in_place(request: jax.Array) -> jax.Array:

@@ -164,7 +164,12 @@ class BaseCollector(abc.ABC):
         episodes = static_int(episodes_per_lane, "episodes_per_lane", 1)
         lanes = self.num_envs if num_envs is None else static_int(num_envs, "num_envs", 1)
         state = self._start(as_key(key, "key"), env_params, lanes)
-        result = self._evaluate(state, policy, Carried(policy_state), episodes, max_steps)
+        try:
+            result = self._evaluate(state, policy, Carried(policy_state), episodes, max_steps)
+        except (TypeError, ValueError) as error:
+            if lanes != self.num_envs:
+                error.add_note(f"A carry in policy_state must now have num_envs={lanes} lanes.")
+            raise
         if not is_traced(result) and (unfinished := int((~result.valid).sum())):
             found = f"{unfinished} of {result.valid.size} unfinished after max_steps={max_steps}"
             fix = "Raise it: leaving them out, with `valid`, favours short episodes."

@@ -10,7 +10,7 @@ A lane that ends begins again in one of two ways:
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ from jaxagents.envs.env import RESET_KEYS, Env, Restart, WrappedStep
 from jaxagents.envs.outcome import Outcome
 from jaxagents.envs.resets import Resets
 
+_STEP = "(env_state, observation, reward, terminated, truncated, info)"
 _ONE_LANE = (
     "`step` sees one lane. If env_params hold a value for each lane, say which with "
     "env_params_axes."
@@ -149,11 +150,13 @@ class BatchedEnv:
         result = self._functions.step(
             _key(keys, 0), jax.tree.map(lambda x: x, before), action, params
         )
-        if len(result) != 6:
-            expected = "(env_state, observation, reward, terminated, truncated, info)"
-            raise TypeError(mistake("step", expected, f"{len(result)} values"))
+        if not isinstance(result, tuple | list) or len(result) != 6:
+            found = f"{len(result)} values" if isinstance(result, Sized) else repr(result)
+            raise TypeError(mistake("step", _STEP, found))
         env_state, observation, reward, terminated, truncated, info = result
         reward = as_real(reward, "the environment's reward")
+        if reward.dtype == bool and jnp.issubdtype(jnp.result_type(terminated), jnp.floating):
+            raise TypeError(mistake("step", _STEP, "a flag and then a float", "Swap those two."))
         flags: Any = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         for name, flag in zip(("terminated", "truncated"), flags, strict=True):
             if flag.shape:
@@ -197,6 +200,7 @@ class BatchedEnv:
         program, fresh = jax.make_jaxpr(restart, return_shape=True)(*lane)
         # An rbg key's draws depend on the keys that it is batched with.
         lazy = self.resets != "eager" and "rbg" not in str(kind)
+        lazy = lazy and not resets.may_hang(inputs, self.resets)
         if lazy and self.resets == "auto":
             lazy = resets.lazy_is_cheaper(program, one_step())
         now = _in_common_dtypes({field: getattr(out, field) for field in fresh}, fresh, name)
@@ -256,7 +260,7 @@ def _repeated(
         return _where_lanes(going, jax.tree.map(cast_like, out, so_far), so_far), None
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, keys, start, at_limit))
-    check_like(*jax.tree.map(_without_dtype, (blank.env_state, "step", start, "reset")))
+    check_like(blank.env_state, "step", start, "reset", dtypes=False)
     start = jax.tree.map(cast_like, start, blank.env_state)
     return scan(again, blank._replace(env_state=start), jnp.arange(times))[0]
 
@@ -302,13 +306,9 @@ def _pair(result: Any, name: str) -> Any:
     return result
 
 
-def _without_dtype(x: Any) -> Any:
-    return x if isinstance(x, str) else jax.ShapeDtypeStruct(x.shape, bool)
-
-
 def _in_common_dtypes(now: PyTree, fresh: PyTree, name: str) -> PyTree:
     """`now`, in dtypes that hold a reset's values too. A reset may start a float at the int 0."""
-    check_like(*jax.tree.map(_without_dtype, (_one_lane(now), "step", fresh, name)))
+    check_like(_one_lane(now), "step", fresh, name, dtypes=False)
     with jax.numpy_dtype_promotion("standard"):
         return jax.tree.map(
             lambda x, new: x if is_key(x) else x.astype(jnp.result_type(x, new)), now, fresh

@@ -18,7 +18,7 @@ from jaxagents.envs.batched import BatchedEnv
 from jaxagents.envs.env import Env, Reset, Step
 from jaxagents.envs.evaluation import MOST_STEPS, Evaluation
 from jaxagents.envs.policy import Policy, policy_programs
-from jaxagents.envs.policy_state import Carried
+from jaxagents.envs.policy_state import Carried, own_arrays
 from jaxagents.envs.resets import Resets
 from jaxagents.history import Steps
 
@@ -92,6 +92,7 @@ class Collector(BaseCollector):
     def _start(self, key: jax.Array, env_params: PyTree, lanes: int) -> CollectorState:
         if env_params is None:  # A copy, since the state may be donated.
             env_params = jax.tree.map(_copy, self._env.params)
+        env_params = own_arrays(env_params, "env_params")
         with self._programs(key) as loops:
             state = loops(lanes).start(key, env_params)
         self._seen_spec = jax.tree.map(
@@ -103,6 +104,8 @@ class Collector(BaseCollector):
         self, state: CollectorState, policy: Policy, carried: Carried, num_steps: int
     ) -> tuple[CollectorState, Steps]:
         check_shape(state._elapsed, "state", (self.num_envs,), "this collector's lanes")
+        if (params := own_arrays(state.env_params, "env_params")) is not state.env_params:
+            state = state.replace(env_params=params)
         state, changed, steps = self._play("collect", state, policy, carried, num_steps)
         carried.update(changed)
         return state, steps

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from jaxagents import specs
 from jaxagents._core.arrays import as_arrays
+from jaxagents._core.checks import check_like
 from jaxagents._core.devices import scan
+from jaxagents._core.errors import mistake
 from jaxagents._core.rows import mask
 from jaxagents._core.types import PyTree
 from jaxagents._core.unstable import vary_alike
@@ -43,10 +45,17 @@ def start(env: BatchedEnv, key: jax.Array, params: PyTree) -> CollectorState:
     env_state, observation = env.start(jax.random.split(reset_key, env.num_envs), params)
     elapsed = jnp.zeros(env.num_envs, jnp.int32)
     action = specs.zero_spec_nest(env.action_spec, (env.num_envs,))
-    later = jax.eval_shape(
-        lambda *x: env.advance(env.keys(key, jnp.uint32(0))[1], *x),
-        *(env_state, action, elapsed, params),
-    )
+    try:
+        later = jax.eval_shape(
+            lambda *x: env.advance(env.keys(key, jnp.uint32(0))[1], *x),
+            *(env_state, action, elapsed, params),
+        )
+    except (AttributeError, LookupError, TypeError) as error:
+        if not isinstance(env_state, jax.Array) or isinstance(observation, jax.Array):
+            raise
+        found = f"an array and then a {type(observation).__name__}, on which step fails: {error}"
+        fix = "If those are in gymnax's order, swap them, or pass the environment itself."
+        raise TypeError(mistake("reset", "(env_state, observation)", found, fix)) from error
     # A scan's carry must have the dtypes that a step gives it.
     env_state, observation = jax.tree.map(
         cast_like, (env_state, observation), (later.env_state, later.observation)
@@ -156,7 +165,9 @@ def _step(
     env_state, timestep, elapsed, policy_state = carry
     on_host = elapsed is None  # There the environment keeps its own state and time.
     seen = with_env_state(timestep, None if on_host else env_state)
+    given = jax.tree.map(jax.typeof, policy_state)
     policy_state, action, extras = act(policy, policy_state, seen, keys[0], env.action_spec)
+    _check_carried(jax.tree.map(jax.typeof, policy_state), given)
     out = env.advance(keys[1], env_state, action, elapsed, params)
     own = {"observation": timestep.observation, "action": action, "extras": extras}
     row = out.results() | own | {"next_env_state": out.next_env_state}
@@ -166,3 +177,11 @@ def _step(
     if out.filler is None:  # Making these flags anew would cost a kernel a step.
         later = later.replace(valid=timestep.valid)
     return (out.env_state, later, elapsed, policy_state), row
+
+
+def _check_carried(returned: PyTree, given: PyTree) -> None:
+    """A loop's carry keeps its types. One that began as a Python number may take any dtype."""
+    like = "the policy_state that the policy was given"
+    check_like(returned, "policy_state", given, like, dtypes=False)
+    due = jax.tree.map(lambda x, old: x if old.weak_type else old, returned, given)
+    check_like(returned, "policy_state", due, like)

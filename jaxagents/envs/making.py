@@ -23,6 +23,7 @@ from jaxagents.envs.suites import (
     pettingzoo,
     pgx,
     playground,
+    simulators,
 )
 from jaxagents.envs.suites.common import OWN_ENV, is_a
 
@@ -165,6 +166,8 @@ def _is_host(env: Any) -> bool:
     return any(
         is_a(each, "gymnasium", "Env", "VectorEnv")
         or is_a(each, "gym", "Env", "VectorEnv")
+        or is_a(each, "stable_baselines3", "VecEnv")
+        or simulators.is_vector(each)
         or is_a(each, "dm_env", "Environment")
         or is_a(each, "pettingzoo", "ParallelEnv", "AECEnv")
         for each in envs
@@ -172,7 +175,7 @@ def _is_host(env: Any) -> bool:
 
 
 def _host_collector(env: Any, num_envs: int | None, options: Mapping[str, Any]) -> HostCollector:
-    is_vector = is_a(env, "gymnasium", "VectorEnv")
+    is_vector = simulators.is_vector(env)
     for name in ("action_spec", "env_params_axes", *["max_episode_steps"] * is_vector):
         if options.get(name) is not None:
             fix = "Set it on the environment when you make it."
@@ -195,7 +198,7 @@ def _host_collector(env: Any, num_envs: int | None, options: Mapping[str, Any]) 
 
 
 def _single(env: Any, repeat: int) -> SingleEnv:
-    if is_a(env, "gymnasium", "Env") and not is_a(env, "gymnasium", "VectorEnv"):
+    if is_a(env, "gymnasium", "Env") and not simulators.is_vector(env):
         return gymnasium.Single(env, repeat)
     if is_a(env, "pettingzoo", "ParallelEnv"):
         return pettingzoo.Single(env, repeat)
@@ -206,6 +209,8 @@ def _single(env: Any, repeat: int) -> SingleEnv:
         return dm_env.Single(env, repeat)
     elif is_a(env, "pettingzoo", "AECEnv"):
         fix = "Make it with parallel_env, or convert it with pettingzoo.utils.conversions."
+    elif is_a(env, "stable_baselines3", "VecEnv"):
+        fix = "Pass a list of its environments, or a vector from gymnasium.make_vec."
     elif is_a(env, "gym", "Env", "VectorEnv"):
         fix = "That is the old Gym API. Use Gymnasium's, or pass a JAX environment unwrapped."
     due = "a single environment from Gymnasium, dm_env or PettingZoo's parallel API"

@@ -14,7 +14,13 @@ from jax import lax
 from jaxagents._core.devices import dispatch
 from jaxagents._core.rows import where
 from jaxagents._core.types import PyTree
-from jaxagents._core.unstable import vary_alike, with_vmap_rule, without_closure, work_of
+from jaxagents._core.unstable import (
+    in_shard_map,
+    vary_alike,
+    with_vmap_rule,
+    without_closure,
+    work_of,
+)
 
 Resets = Literal["eager", "lazy", "auto"]
 # For each input of a reset, whether it has each axis of the lanes. `vmap` adds an axis to those.
@@ -101,6 +107,17 @@ def _in_groups(
     # The first loop runs once or not at all. A `cond` would copy every lane at every step.
     carry = lax.while_loop(lambda c: c[0].sum() > most, all_at_once, vary_alike((ended, now)))
     return lax.while_loop(lambda c: c[0].any(), one_group, carry)[1]
+
+
+def may_hang(inputs: list[Any], how: Resets) -> bool:
+    """From its persistent cache, JAX 0.10 runs a loop's exchanges between CPUs out of order.
+
+    A trace does not always show that it will be sharded, so `"auto"` takes no chance.
+    """
+    is_cached = jax.__version_info__ < (0, 11) and jax.config.jax_compilation_cache_dir
+    sharded_over = max(jax.typeof(x).sharding.mesh.size for x in inputs)
+    devices = jax.device_count() if how == "auto" else sharded_over
+    return bool(is_cached) and jax.default_backend() == "cpu" and devices > 1 and not in_shard_map()
 
 
 def lazy_is_cheaper(reset: Any, step: Any) -> bool:

@@ -26,7 +26,7 @@ _MOVED = {
     "envs.collector": {"envs": "CollectorState", "envs.making": "EnvCollector"},
     "envs.gymnasium_collector": {"envs": "GymnasiumCollector"},
     "envs.gymnax_collector": {"envs": "GymnaxCollector"},
-    "envs.host_env": {"envs.host.env": "EnvList Layout"},
+    "envs.host_env": {"envs.host.env": "EnvList", "envs.host.results": "Layout"},
     "envs.host_lanes": {"envs.host.lanes": "HostLanes"},
     "envs.host_loop": {"envs.host.collector": "HostCollector HostState"},
     "envs.suites.gymnax": {"envs": "GymnaxCollector"},

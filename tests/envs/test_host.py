@@ -432,7 +432,7 @@ def test_a_lane_that_resets_by_itself_gives_its_final_observation_or_is_refused(
     with pytest.raises(ValueError, match=r"record.*one that resets"):
         ja.envs.make_collector(Restarting()).record(KEY, zeros, None, lambda _: 0, max_steps=4)
     for mode in MODES:
-        with pytest.raises(ValueError, match=r"final_observation.*list"):
+        with pytest.raises(ValueError, match=r"final.observation.*list"):
             run(Sync([Restarting], autoreset_mode=mode))
 
 

@@ -265,6 +265,26 @@ def late(state):
     return state, work(jnp.ones((400, 400)))
 
 
+@pytest.mark.parametrize("devices", [1, 4], ids=["in place", "by copy"])
+def test_a_jitted_call_returns_only_when_its_steps_have_been_taken(devices, monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: devices)
+    env, collector, state = started(Counter(lambda t: time.sleep(0.002)))
+    program = jax.jit(lambda state, weight: collector.collect(state, scaled, weight, 20))
+    for calls in (1, 2, 3):
+        state = program(*late(state))[0]
+        assert env.t == 20 * calls
+
+
+def test_keys_in_the_extras_compile_nothing_for_each_length(monkeypatch):
+    def policy(state, timestep, key):
+        return *still(state, timestep, key)[:2], (key[None], jax.random.key_data(key)[None])
+
+    _, collector, state = started()
+    monkeypatch.delattr(jnp, "stack")
+    keys, data = collector.collect(state, policy, None, 5)[2].extras
+    chex.assert_trees_all_equal(jax.random.key_data(keys), data)
+
+
 @pytest.mark.parametrize("then", ["init", "collect", "collect from before", "a rival's init"])
 def test_what_follows_a_running_program_waits_for_it(then):
     env, collector, state = started(Counter(lambda t: time.sleep(0.002)))
@@ -459,8 +479,8 @@ def test_only_a_lone_cpu_gets_the_experimental_callback(devices, monkeypatch):
     assert ("xla_buffer_python" in text) == (devices == 1)
 
 
-def script(body):
-    """Runs it as a user's program: in a process of its own, with one device."""
+def script(body, devices=1):
+    """Runs it as a user's program: in a process of its own."""
     head = """
         import os, resource, signal, threading, time
         import gymnasium, jax, jax.numpy as jnp, numpy as np
@@ -489,7 +509,7 @@ def script(body):
     code = textwrap.dedent(head) + textwrap.dedent(body)
     # A test runner in the background may ignore the signal, which its children would inherit.
     code = f"import signal; signal.signal({signal.SIGINT}, signal.default_int_handler)\n{code}"
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, timeout=280)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
 
@@ -540,6 +560,56 @@ def test_ctrl_c_stops_the_loop_wherever_it_runs_and_init_recovers():
         worker.join()
         time.sleep(0.3)
     """)
+
+
+@pytest.mark.slow
+def test_one_ctrl_c_raises_once_and_spoils_nothing():
+    script("""
+        def step(action):
+            if env.t == 5:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.002)
+            return Counter.step(env, action)
+
+        slow = jax.jit(lambda x, w: w + (x @ x @ x)[0, 0])
+        for size in (2, 400):
+            for is_ready in (True, False):
+                for rounds in (1, 10**9):
+                    w, x = jnp.ones((size, size)), jnp.zeros((600, 600))
+                    state = run(collector.init(KEY), slow(x, w), 0)
+                    env.step = step
+                    try:
+                        state = run(state, w if is_ready else slow(x, w), rounds)
+                        time.sleep(1)
+                    except (KeyboardInterrupt, jax.errors.JaxRuntimeError) as error:
+                        assert "KeyboardInterrupt" in repr(error)
+                        taken = env.t
+                        time.sleep(0.1)
+                        jax.effects_barrier()
+                        assert env.t == taken and w.any() and state.timestep.valid.all()
+                    else:
+                        raise AssertionError
+                    del env.step
+    """)
+
+
+@pytest.mark.slow
+def test_large_frames_reach_a_program_on_as_many_devices_as_cores():
+    script(
+        """
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        frame = np.ones((256, 256), np.float32)
+        env.observation_space = gymnasium.spaces.Box(0, 1, frame.shape)
+        env.reset, env.step = lambda seed: (frame, {}), lambda _: (frame, 0, False, False, {})
+        collector = ja.envs.make_collector(env)
+        mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+        state, w = collector.init(KEY), jax.device_put(jnp.eye(2), jax.NamedSharding(mesh, jax.P()))
+        for _ in range(30):
+            state = run(state, w, 1)
+    """,
+        devices=2,
+    )
 
 
 @pytest.mark.slow

@@ -121,11 +121,26 @@ def test_gradients_flow_through_resets():
 
 @pytest.fixture
 def uncached():
-    """From its persistent cache, JAX 0.10 may run a CPU's collectives in any order, and hang."""
-    before = jax.config.jax_persistent_cache_min_compile_time_secs
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
+    """With its persistent cache on and several CPU devices, JAX 0.10 gets eager resets."""
+    settings = {"jax_persistent_cache_min_compile_time_secs": float("inf")}
+    settings["jax_compilation_cache_dir"] = None
+    before = {name: jax.config.values[name] for name in settings}
+    for name, value in settings.items():
+        jax.config.update(name, value)
     yield
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", before)
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_sharded_resets_are_eager_where_the_cache_could_hang_them():
+    collector = ja.envs.Collector(reset, step, LANES, action_spec=SPEC, resets="lazy")
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    state = collector.init(KEY, 1.0)
+    lanes = jax.device_put(state.env_state, jax.NamedSharding(mesh, jax.P("x")))
+    program = jax.make_jaxpr(lambda state: collector.collect(state, policy, 0, 1))
+    is_lazy = "while" in str(program(state.replace(env_state=lanes)))
+    assert "while" in str(program(state)) and is_lazy == (jax.__version_info__ >= (0, 11))
 
 
 @pytest.mark.slow
@@ -168,7 +183,7 @@ def test_no_key_is_used_twice(how):
 
 
 @pytest.mark.parametrize(("cells", "lazy"), [(4, False), (4096, True)])
-def test_auto_is_lazy_where_a_reset_is_costly(cells, lazy):
+def test_auto_is_lazy_where_a_reset_is_costly(uncached, cells, lazy):
     def costly(key, scale):
         return reset(key, jax.random.normal(jax.random.fold_in(key, 1), (cells,)).std())
 

@@ -443,7 +443,7 @@ def test_an_auto_reset_of_ones_own_is_refused():
 
 
 @suites
-def test_playgrounds_config_holds_and_its_info_outlives_an_episode():
+def test_playgrounds_config_holds_and_its_info_outlives_an_episode_only_in_its_wrapper():
     from mujoco_playground import MjxEnv, State, wrapper
     from mujoco_playground._src.dm_control_suite.cartpole import default_config
 
@@ -461,7 +461,7 @@ def test_playgrounds_config_holds_and_its_info_outlives_an_episode():
     env = Levels(default_config(), {"action_repeat": 2, "episode_length": 3})
     wrap = functools.partial(wrapper.wrap_for_brax_training, env, 3, 2)
     going_on, afresh = [2, 4, 6, 8], [2, 4, 2, 4]
-    for made, levels in (env, going_on), (wrap(), going_on), (wrap(full_reset=True), afresh):
+    for made, levels in (env, afresh), (wrap(), going_on), (wrap(full_reset=True), afresh):
         steps = run(made, 4, info_fn=lambda info: info)[:, 0]
         assert (steps.truncated.tolist(), steps.info["level"].tolist()) == ([0, 1] * 2, levels)
         assert steps.info["goal"].tolist() == steps.observation.tolist()

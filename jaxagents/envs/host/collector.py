@@ -12,7 +12,7 @@ import numpy as np
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_like
 from jaxagents._core.draws import is_key
-from jaxagents._core.errors import mistake
+from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.packets import ByteFormat, to_bytes
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask
@@ -55,6 +55,9 @@ class HostState(CollectorState):
 
     @classmethod
     def _unflatten(cls, _: None, children: Sequence[Any]) -> Self:
+        # A state is unflattened as a program returns it, so this is where that call can wait.
+        if isinstance(stamp := children[-1], jax.Array) and not is_traced(stamp):
+            CTRL_C.wait_for(stamp)
         return cls(*children)
 
 
@@ -229,7 +232,11 @@ class _HostLoops:
 
 
 def _stacked(*rows: jax.Array) -> Any:
-    return jnp.stack(rows) if is_key(rows[0]) else np.array(rows)  # NumPy compiles nothing.
+    """In NumPy, since JAX would compile a program with an argument for each row."""
+    if not is_key(rows[0]):
+        return np.array(rows)
+    data = np.array([jax.random.key_data(key) for key in rows])
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(rows[0]))
 
 
 def _compiled(
@@ -304,10 +311,8 @@ def _padded(rows: Sequence[Any], length: int) -> np.ndarray:
 def _film(views: list[list[PyTree]], length: int) -> PyTree:
     """Each lane's views as `[length, lanes]` arrays, which are zero after its last."""
     every = [seen for own in views for seen in own]
-    # Dtypes may differ: a reset may start a float at the int 0.
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, bool), every)
-    for shape in shapes:
-        check_like(shape, "view(env)", shapes[0], "its first result")
+    for seen in every:  # Dtypes may differ: a reset may start a float at the int 0.
+        check_like(seen, "view(env)", every[0], "its first result", dtypes=False)
 
     def film(*leaves: np.ndarray) -> np.ndarray:
         dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{x.dtype for x in leaves}))

@@ -12,6 +12,8 @@ import socket
 import threading
 import time
 
+import jax
+
 from jaxagents._core.unstable import wait_for_programs
 
 _GRACE = 0.5  # Seconds in which a short program may still finish, and so keep its results.
@@ -43,6 +45,17 @@ class _Watch:
         self._note_signals()
         if now > self._deadline:
             raise KeyboardInterrupt
+
+    def wait_for(self, result: jax.Array) -> None:
+        """Waits for a program. After a Ctrl-C it waits for the program to stop, and raises once."""
+        try:
+            if not result.is_deleted():
+                result.block_until_ready()
+        except BaseException:
+            self._deadline = -math.inf
+            wait_for_programs()
+            self._deadline = math.inf
+            raise
 
     def forget(self) -> None:
         """Lets any Ctrl-C so far stop the running programs, but not one that starts now."""

@@ -28,8 +28,9 @@ from jaxagents._core.unstable import (
     refusing_jax,
     wait_for_programs,
 )
-from jaxagents.envs.host.env import HostEnv, as_rewards, keep_info, kept_of, snapshot
+from jaxagents.envs.host.env import HostEnv
 from jaxagents.envs.host.interrupts import CTRL_C
+from jaxagents.envs.host.results import as_numpy, as_rewards, keep_info, kept_of, snapshot
 from jaxagents.envs.outcome import Outcome
 from jaxagents.envs.policy import TimeStep, first_timestep
 
@@ -164,7 +165,8 @@ class HostLanes:
             shape = (env.num_envs, *as_rewards(rewards).shape[1:])
             info = snapshot(kept_of(info_fn, infos(0))) if info_fn else None
             observation, _ = env.reset(seed)
-        info = jax.tree.map(lambda x: np.stack([x] * env.num_envs), as_arrays(info, "info"))
+        info = as_arrays(jax.tree.map(as_numpy, info), "info")
+        info = jax.tree.map(lambda x: np.stack([x] * env.num_envs), info)
         # Copied here, since JAX may read an array later, when the environment has refilled it.
         observation = jax.device_put(env.observations.nest(map(np.array, observation)))
         return first_timestep(observation, action, jnp.zeros(shape, float), info)

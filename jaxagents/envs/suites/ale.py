@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxagents._core.errors import mistake, warn
-from jaxagents.envs.host.env import Result
+from jaxagents.envs.host.results import Result
 
 
 class Games:

@@ -33,7 +33,7 @@ def lanes_of(env: Any) -> int | None:
 
 
 def physics_env(env: Any, model: str, keeps_info: bool) -> Env:
-    """`model` is the attribute with the physics. `keeps_info`: the task's info outlives an end."""
+    """`model` is the attribute with the physics. `keeps_info`: its auto-reset keeps the info."""
     *wrappers, core = common.layers(env, "env", _is_core)
     theirs = [x for x in wrappers if _is_users(x)]
     repeat = 1
@@ -185,7 +185,7 @@ def _outliving(wrappers: list[Any], core: Any, keeps_info: bool) -> set[str]:
 
     place = next((i for i, x in enumerate(wrappers) if _is_auto_reset(x)), None)
     if place is None:
-        return entries([]) - _EPISODE_KEYS if keeps_info else set()
+        return set()
     if keeps_info and not vars(wrappers[place]).get("_full_reset"):
         return entries(wrappers) - _EPISODE_KEYS
     if not keeps_info and place == 0:

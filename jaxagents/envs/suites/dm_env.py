@@ -8,7 +8,8 @@ import numpy as np
 from jaxagents import specs
 from jaxagents._core.errors import mistake, warn
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host.env import Result, SingleEnv, all_layers, repeated
+from jaxagents.envs.host.env import SingleEnv, all_layers, repeated
+from jaxagents.envs.host.results import Result
 from jaxagents.envs.suites.common import is_a
 
 # Neither takes a seed from us, and Brax's gives every end a discount of 1.

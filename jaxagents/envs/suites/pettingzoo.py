@@ -10,7 +10,8 @@ from jaxagents import specs
 from jaxagents._core.errors import mistake
 from jaxagents._core.flags import as_flags
 from jaxagents._core.types import PyTree
-from jaxagents.envs.host.env import Layout, Result, SingleEnv, all_layers, snapshot
+from jaxagents.envs.host.env import SingleEnv, all_layers
+from jaxagents.envs.host.results import Layout, Result, as_numpy, returned, snapshot
 from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import is_a
 
@@ -21,7 +22,7 @@ class Single(SingleEnv):
     def __init__(self, env: Any, repeat: int) -> None:
         self.env, self.part, self.agents = env, env.unwrapped, tuple(env.possible_agents)
         self.repeat, self._turns = repeat, turns_of(env)
-        infos = env.reset()[1]
+        infos = returned(env.reset(), "reset")[1]
         given = {a: specs.from_gymnasium(env.observation_space(a)) for a in self.agents}
         # PettingZoo has two places for a mask: beside the observation, and in the info.
         self._beside = {a for a, x in given.items() if isinstance(x, dict) and "action_mask" in x}
@@ -55,7 +56,7 @@ class Single(SingleEnv):
         return any(hasattr(layer, "reward_space") for layer in all_layers(self.env))
 
     def reset(self, seed: int | None) -> tuple[PyTree, Any]:
-        seen, infos = self.env.reset(seed=seed)
+        seen, infos = returned(self.env.reset(seed=seed), "reset")
         self._playing = set(self.env.agents)
         return self._observe(seen, infos, self._playing), self._info(infos, (), ())
 
@@ -67,12 +68,12 @@ class Single(SingleEnv):
         for left in reversed(range(self.repeat)):
             actions = {agent: x for agent, x in chosen.items() if agent in self._playing}
             acting = set(actions)
-            results = self.env.step(snapshot(actions) if left else actions)
+            results = returned(self.env.step(snapshot(actions) if left else actions), "step")
             now, rewards, terminated, truncated, told = snapshot(results) if left else results
             seen.update(now)
             infos.update(told)
             for agent in rewards.keys() & chosen.keys():
-                totals[agent] = totals.get(agent, 0.0) + np.asarray(rewards[agent], float)
+                totals[agent] = totals.get(agent, 0.0) + as_numpy(rewards[agent]).astype(float)
             died, stopped = _flagged(terminated, "terminated"), _flagged(truncated, "truncated")
             dead, timed_out = dead | died, timed_out | stopped
             self._playing = set(self.env.agents) - died - stopped
