@@ -11,6 +11,7 @@ from jaxagents._core.arrays import as_fraction, sum_dtype
 from jaxagents._core.devices import dispatch, on_any_mesh
 from jaxagents._core.draws import as_key, uniform_below
 from jaxagents._core.errors import check_choice, mistake, static_int
+from jaxagents._core.flags import holds_nan
 from jaxagents._core.rows import mask, spread, take_rows
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.steps import Steps, flags_of, in_lanes, with_flags
@@ -75,7 +76,8 @@ def n_step_transition(
 
     The target of a window's first step is `reward + discount * value(next_observation)`. The
     discount is `discount ** k` for `k` valid rows, or zero if the last one terminated, and has
-    the reward's shape. A window whose first step is invalid gives zeros.
+    the reward's shape. A window whose first step is invalid gives zeros. Where the discount is
+    zero, so is each NaN or infinity of the successor.
 
     Args:
         windows: `[n, num_windows]` steps that have `next_observation`.
@@ -107,7 +109,18 @@ def _fold(rows: Steps, discount: jax.Array) -> tuple[jax.Array, jax.Array, PyTre
     shape, valid = rows.shape, flags_of(rows).in_run_of(0)
     reward, weight, count = n_step_sum(rows.reward, rows.terminated, valid, discount)
     last = (count - 1) * shape[1] + jnp.arange(shape[1], dtype=jnp.int32)
-    return reward, weight, take_rows(rows.next_observation, shape, last, count > 0)
+    successors = take_rows(rows.next_observation, shape, last, count > 0)
+    return reward, weight, finite_where_unused(successors, weight)
+
+
+def finite_where_unused(successors: PyTree, discount: jax.Array) -> PyTree:
+    """Zeroes each NaN and infinity of a successor whose discount is zero: `0 * NaN` is NaN."""
+    is_used = (discount != 0).any(tuple(range(1, discount.ndim)))
+
+    def leaf(x: jax.Array) -> jax.Array:
+        return mask(spread(is_used, x.shape) | jnp.isfinite(x), x) if holds_nan(x) else x
+
+    return jax.tree.map(leaf, successors)
 
 
 def n_step_sum(

@@ -84,7 +84,10 @@ class Priorities:
             # Where rounding leaves no hit, the heaviest child stands in: never an empty one.
             child = jnp.where(hits, jnp.inf, weights).argmax(1)
             slots = slots * _FANOUT + child.astype(jnp.int32)
-        return slots, self.levels[0][slots] / jnp.where(self.total > 0, self.total, 1)
+        return slots, self.chances(slots)
+
+    def chances(self, slots: jax.Array) -> jax.Array:
+        return self.levels[0][slots] / jnp.where(self.total > 0, self.total, 1)
 
     @property
     def _child_names(self) -> tuple[str, str]:

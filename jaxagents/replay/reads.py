@@ -16,7 +16,7 @@ from jaxagents._core.errors import mistake
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import FLAGS
 from jaxagents.history.steps import Steps, from_fields
-from jaxagents.history.windows import Pad, n_step_sum
+from jaxagents.history.windows import Pad, finite_where_unused, n_step_sum
 from jaxagents.replay import index
 from jaxagents.replay.index import GONE, Handles, ReplayState, Rows, flag, get, same_run, take
 from jaxagents.replay.priorities import fractions
@@ -38,6 +38,7 @@ class Transitions(NamedTuple):
     """A batch whose targets are `reward + discount * value(next_observation)`.
 
     `action`, `extras` and `info` are the first step's. A row that is not `valid` holds zeros.
+    Where `discount` is zero, so is each NaN or infinity of `next_observation`.
     """
 
     observation: PyTree
@@ -96,8 +97,14 @@ def sample_across(
         # A drawn step near either end of its lane has no whole window, so its start moves inwards.
         # Otherwise the newest steps, which have the top priority, would waste most draws.
         (lane, age), chances = _draw(state, key, count)
-        start = jnp.clip(age, youngest, get(choices, lane).astype(jnp.uint32) + youngest - 1)
-        chances = jnp.where(get(choices, lane) > 0, chances, 0)
+        oldest = get(choices, lane).astype(jnp.uint32) + youngest - 1
+        start = jnp.clip(age, youngest, oldest)
+        # A start's chance is that of all the steps that lead to it, and those are in its window.
+        ages = start[None] + before - jnp.arange(total, dtype=jnp.uint32)[:, None]
+        leads = jnp.clip(ages, youngest, oldest[None]) == start[None]
+        shares = state.priorities.chances(index.slots_of(state, Rows(lane[None], ages)))
+        is_whole = (chances > 0) & (get(choices, lane) > 0)
+        chances = jnp.where(is_whole, jnp.where(leads, shares, 0).sum(0), 0)
     age, start = (jnp.where(chances > 0, x, GONE) for x in (age, start))
     usable, shift = jnp.where(chances > 0, length, 0), (start - age).astype(jnp.int32)
     handles = index.handles_of(state, Rows(lane, age), usable, before, length, shift)
@@ -129,7 +136,7 @@ def transitions(
         observation=_field(state, "observation", frames if stack else slots[0]),
         reward=reward,
         discount=discount,
-        next_observation=_successors(state, last, stack, pad)[0],
+        next_observation=finite_where_unused(_successors(state, last, stack, pad)[0], discount),
         valid=valid,
         indices=index.handles_of(state, starts, valid, 0, 1),
         probabilities=jnp.where(valid, chances, 0),

@@ -47,6 +47,31 @@ def test_known_values(shared, x64):
     ]
 
 
+@pytest.mark.parametrize("way", ["plain", "shared and stacked", "windows"])
+def test_only_a_terminations_successor_is_made_finite(way):
+    def nest(x):
+        return {"x": np.stack([x, np.arange(6)], 1).astype(np.float32), "n": np.arange(6)}
+
+    flags = {"terminated": [0, 1, 1, 0, 0, 0], "truncated": [0, 0, 0, 1, 0, 1]}
+    later = nest([1, np.nan, -np.inf, np.nan, 5, 6])
+    steps = ja.Steps(nest(np.arange(6)), np.arange(6), np.ones(6), **flags, next_observation=later)
+    if way == "windows":
+        windows = ja.sample_windows(KEY, steps, num_windows=60, length=2)
+        first, (_, discount, found) = windows.action[0], ja.n_step_transition(windows, 0.5)
+    else:
+        buffer = ja.ReplayBuffer(12, 1, share_observations=way != "plain")
+        options = {"discount": 0.5, "n": 2, "stack": None if way == "plain" else 2}
+        batch = buffer.sample_transitions(buffer.load(steps), KEY, 60, **options)
+        first, discount, found = batch.action, batch.discount, batch.next_observation
+        found = found if way == "plain" else jax.tree.map(lambda x: x[:, -1], found)
+    first, last = np.asarray(first), np.array([1, 1, 2, 3, 5, 5])
+    assert set(first) == set(range(6))
+    np.testing.assert_array_equal(discount, np.array([0, 0, 0, 0.5, 0.25, 0.5])[first])
+    # A truncated step's target needs its successor, so that NaN stays, as it does in `gae`.
+    np.testing.assert_array_equal(found["x"][:, 0], np.array([0, 0, 0, np.nan, 6, 6])[first])
+    np.testing.assert_array_equal([found["x"][:, 1], found["n"]], [last[first]] * 2)
+
+
 def test_rows_without_their_earlier_frames_do_not_pile_up():
     buffer = ja.ReplayBuffer(21, 1, priority_exponent=1.0, share_observations=True)
     replay = ja.HostReplay(buffer, counting(1))

@@ -38,6 +38,29 @@ def test_windows_across_episodes_see_the_steps_equally_often(shared):
     assert_fits(np.bincount(x[0])[oldest:], sample.probabilities[: 28 - oldest])
 
 
+@pytest.mark.parametrize("length", [1, 3, 6, 7])
+def test_a_start_across_episodes_has_the_chance_of_all_the_steps_that_lead_to_it(length):
+    """The lanes hold 9, 7 and 3 steps, so they have room for many windows, for one, or for none."""
+    before, rng = 1, np.random.default_rng(0)
+    number, priorities = np.arange(1, 37).reshape(3, 12).T, rng.uniform(0.5, 4, (12, 3))
+    valid = np.arange(12)[:, None] < [12, 7, 3]
+    steps = ja.Steps(number, None, np.ones((12, 3)), number % 5 == 0, valid=valid)
+    replay = ja.HostReplay(ja.ReplayBuffer(27, 3, priority_exponent=0.5), steps)
+    replay.add(steps, priorities=priorities)
+    held = [np.flatnonzero(valid[:, lane])[-9:] for lane in range(3)]
+    due = np.zeros(37)  # By the start's number. An invalid window's is 0.
+    for lane, times in enumerate(held):
+        starts = times[before : max(len(times) - length + 1, 0)]
+        for t in times:
+            start = number[min(starts, key=lambda s: abs(s - t)), lane] if len(starts) else 0
+            due[start] += priorities[t, lane] ** 0.5
+    due /= due.sum()
+    sample = replay.sample(KEY, num_windows=4000, length=length, before=before, cross_episodes=True)
+    drawn = np.asarray(sample.steps.observation)[before]
+    np.testing.assert_allclose(sample.probabilities, due[drawn] * (drawn > 0), rtol=1e-5)
+    assert_fits(np.bincount(drawn, minlength=37)[due > 0], due[due > 0])
+
+
 @pytest.mark.parametrize("discount", [None, 0.6, 1.0])
 def test_goal_distances_are_spread_over_what_is_in_reach(discount):
     steps = counting(9, truncated=np.arange(9) == 6)
