@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -15,10 +16,12 @@ def replacing(path: Path, draft_name: str) -> Iterator[IO[bytes]]:
     """A new file beside `path`, which takes its place once all of it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(draft_name)
+    # A private file stays private, even on a disk that refuses `chmod`.
+    mode = path.stat().st_mode & 0o777 if path.exists() else 0o666
     try:
-        with open(draft, "xb") as file:
-            if path.exists():  # A private file stays private.
-                shutil.copymode(path, draft)
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, draft)  # The umask may have taken some of its bits.
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -25,7 +25,7 @@ from jaxagents.replay.index import ReplayState
 
 _FORMAT = 3
 _CONTENTS = "contents.json"
-_PROCESS = uuid.uuid4().hex[:8]  # Marks this process's drafts. A container reuses process ids.
+_SALT = uuid.uuid4().int % 2**32
 
 
 @contextlib.contextmanager
@@ -35,11 +35,13 @@ def created(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     if path.is_dir():
         fix = "A snapshot is one file, so name one in that folder."
         raise IsADirectoryError(mistake("path", "a file's", f"the folder {path}", fix))
+    # The id alone would not do, since a container reuses ids. Nor would the salt: a fork keeps it.
+    process = f"{_SALT ^ os.getpid():08x}"
     try:
         for other in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 16}.partial"):
-            if _PROCESS not in other.name:  # A process that was killed left it.
+            if process not in other.name:  # A process that was killed left it.
                 other.unlink(missing_ok=True)
-        with replacing(path, f".{path.name}.{_PROCESS}{uuid.uuid4().hex[:8]}.partial") as file:
+        with replacing(path, f".{path.name}.{process}{uuid.uuid4().hex[:8]}.partial") as file:
             yield file
     except OSError as error:
         message = f"HostReplay could not save to {path}: {error.strerror}. "

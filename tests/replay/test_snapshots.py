@@ -1,6 +1,8 @@
 """`HostReplay.save` and `restore`: the last good snapshot always opens whole."""
 
 import contextlib
+import errno
+import os
 import subprocess
 import sys
 import time
@@ -29,9 +31,15 @@ def make(count=0, width=4, directory=None, **changes):
     return replay
 
 
-def test_a_private_snapshot_stays_private(tmp_path):
+@pytest.mark.parametrize("has_chmod", [True, False])
+def test_a_private_snapshot_stays_private(has_chmod, tmp_path, monkeypatch):
+    def refuse(*args, **options):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
     path = tmp_path / "replay"
     path.touch(mode=0o600)
+    if not has_chmod:
+        monkeypatch.setattr(os, "chmod", refuse)
     make(3).save(path)
     assert path.stat().st_mode & 0o777 == 0o600 and path.stat().st_size
 
@@ -108,6 +116,23 @@ def test_a_kill_at_any_moment_leaves_the_last_snapshot(tmp_path):
         drafts += len(list(tmp_path.iterdir())) - 1
     replay.save(path)
     assert 0 < drafts <= 4 and list(tmp_path.iterdir()) == [path]
+
+
+FORKING = """
+import os, sys
+from jaxagents.replay import snapshots
+for _ in range(3):
+    if not os.fork():
+        with snapshots.created(sys.argv[1]):
+            os._exit(0)
+    os.wait()
+"""
+
+
+@pytest.mark.slow
+def test_forked_workers_clear_away_each_others_drafts(tmp_path):
+    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "replay"], check=True)
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_a_full_disk_leaves_the_last_snapshot_and_a_working_replay(tmp_path):
