@@ -24,6 +24,7 @@ from jaxagents._core.errors import mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents._core.uninterrupted import uninterrupted
 from jaxagents.history import Steps
 from jaxagents.history.fields import Fields, checked
 from jaxagents.history.steps import fields_of, from_fields
@@ -303,7 +304,7 @@ class HostReplay:
                 with self._saving:
                     pass
 
-        host_memory.uninterrupted(when_free)
+        uninterrupted(when_free, "HostReplay")
 
     def _try_write(self, change: Callable[[], object], replaces: bool) -> bool:
         with self._reading:

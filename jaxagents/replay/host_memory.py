@@ -1,13 +1,10 @@
-"""Arrays that are written in place on the host, and keeping each write whole."""
+"""Arrays on the host that NumPy writes in place, and JAX reads without a copy."""
 
-import _thread
 import errno
 import math
 import os
 import shutil
 import tempfile
-import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -66,39 +63,3 @@ def seen_by_jax(tree: PyTree, device: Any) -> PyTree:
             fix = "Store a dtype of whole bytes, or use the ReplayBuffer itself."
             raise TypeError(f"HostReplay: JAX cannot read NumPy's {x.dtype} in place. {fix}")
     return views
-
-
-def uninterrupted(write: Callable[[], None]) -> None:
-    """Does all of `write` or none, whatever Ctrl-C or a signal's handler raises meanwhile.
-
-    Python runs those handlers in the main thread alone, so the write goes to another.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        return write()
-    # Bare locks and threads, since an interrupt can break the Python code of the fancier ones.
-    running, ended = threading.Lock(), threading.Lock()
-    outcome: list[BaseException | None] = []
-    wanted = True
-
-    def run() -> None:
-        with running:
-            try:
-                if wanted:
-                    write()
-                    outcome.append(None)
-            except BaseException as error:
-                outcome.append(error)
-        ended.release()
-
-    ended.acquire()
-    try:
-        _thread.start_new_thread(run, ())
-        ended.acquire()
-    except BaseException as interrupt:
-        wanted = False
-        with running:
-            if outcome == [None]:
-                interrupt.add_note("HostReplay finished its write first, so it is whole.")
-        raise
-    if error := outcome.pop():
-        raise error

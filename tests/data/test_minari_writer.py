@@ -1,9 +1,16 @@
+import contextlib
 import errno
+import itertools
+import json
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -318,6 +325,204 @@ def test_ctrl_c_in_a_flush_stores_each_episode_once(is_after, data_format, root,
         recording.add(episode(3))
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", replace)
+            recording.flush()
+    assert lengths() == [2, 3]
+
+
+def numbered(start, stop):
+    """Episodes of three steps, whose rewards count the steps. A rollout may end in mid-episode."""
+    t = np.arange(start, stop, dtype=np.float32)
+    seen = np.stack([t, t], 1)
+    return ja.Steps(seen, 0 * t.astype(int), t, t % 3 == 2, next_observation=seen + 1)
+
+
+@contextlib.contextmanager
+def signalled_at(moment, handler):
+    """Sends a real SIGINT at one moment, and gives a list of the moments that passed.
+
+    The moments are those around each of these calls, in whichever thread, and those at which the
+    main thread looks for a signal in the writer's own methods.
+    """
+    calls = [(os, name) for name in ("replace", "rename", "link", "mkdir", "fsync")]
+    calls += [(json, "dump"), (json, "dumps"), (shutil, "disk_usage"), (shutil, "rmtree")]
+    moments, handled, profiler = [], threading.Event(), sys.getprofile()
+
+    def handle(*_):
+        handled.set()
+        handler()
+
+    def tick():
+        moments.append(None)
+        if len(moments) - 1 == moment:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not handled.wait(1):  # It came just before the main thread began to wait.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.005)
+
+    def watched(real):
+        def call(*args, **options):
+            tick()
+            result = real(*args, **options)
+            tick()
+            return result
+
+        return call
+
+    def watch(frame, event, _):
+        # No Python code can guard the entry to its own `__exit__`.
+        is_ours = frame.f_globals["__name__"].endswith(("minari.writing", "uninterrupted"))
+        if is_ours and event in ("call", "c_return") and frame.f_code.co_name != "__exit__":
+            tick()
+
+    before = signal.signal(signal.SIGINT, handle)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for module, name in calls:
+                patch.setattr(module, name, watched(getattr(module, name)))
+            sys.setprofile(watch)
+            yield moments
+    finally:
+        sys.setprofile(profiler)
+        signal.signal(signal.SIGINT, before)
+
+
+@formats
+@pytest.mark.parametrize("handling", ["ctrl-c", "flush", "flush and stop"])
+@pytest.mark.parametrize("trials", [6, pytest.param(120, marks=pytest.mark.slow)])
+def test_a_signal_at_any_point_loses_no_episode_and_stores_none_twice(
+    trials, handling, data_format, root
+):
+    rollouts = [numbered(start, start + 7) for start in (0, 7, 14)]
+
+    def play(name, moment):
+        recording, given, handled = writer(name, data_format=data_format), 1, []
+
+        def handler():
+            handled.append(True)
+            if "flush" in handling:
+                recording.flush()
+            if handling != "flush":
+                raise KeyboardInterrupt
+
+        recording.add(rollouts[0])
+        is_stopped = False
+        try:
+            with signalled_at(moment, handler) as moments, recording:
+                for steps in rollouts[1:]:
+                    recording.flush()
+                    recording.add(steps)
+                    given += 1
+        except KeyboardInterrupt:
+            is_stopped = True
+        if moment == 0:  # It came before the block began.
+            recording.close()
+        assert is_stopped == (bool(handled) and handling != "flush")
+        # An interrupted add is stored whole or not at all.
+        assert recording.num_episodes in {7 * given // 3, 7 * min(given + 1, 3) // 3}
+        stored = np.concatenate([each.rewards for each in minari.load_dataset(name)])
+        assert stored.tolist() == list(range(3 * recording.num_episodes)), moment
+        assert not list(root.glob(".writing*"))
+        return len(moments), bool(handled)
+
+    count, _ = play("whole-v0", None)
+    rng = np.random.default_rng(len(handling))
+    came = [play(f"walk-v{x}", x)[1] for x in rng.choice(count, trials, replace=False)]
+    assert sum(came) >= 0.9 * trials
+
+
+@formats
+def test_threads_may_add_and_flush_at_once(data_format):
+    def write(length):
+        for _ in range(3):
+            recording.add(episode(length))
+            recording.flush()
+
+    with writer(data_format=data_format) as recording, ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, (1, 2, 3)))
+    assert sorted(lengths()) == [1, 1, 1, 2, 2, 2, 3, 3, 3] and recording.num_episodes == 9
+
+
+def refuse(code):
+    def call(*args, **options):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@formats
+def test_a_disk_without_links_or_modes_takes_every_flush(data_format, root, monkeypatch):
+    record([buffer(2)], data_format)
+    for name in ("link", "symlink", "chmod", "fchmod"):
+        monkeypatch.setattr(os, name, refuse(errno.EPERM))
+    before, copies = files(root / "made-v0"), itertools.count()
+
+    def copy_once(*args, real=shutil.copyfile):
+        return refuse(errno.ENOSPC)() if next(copies) else real(*args)
+
+    with writer(append=True) as recording, writer("lab/new-v0", data_format=data_format) as other:
+        for length in (3, 4):
+            for each in (recording, other):
+                each.add(episode(length))
+            with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+                patch.setattr(shutil, "copyfile", copy_once)
+                recording.flush()
+            assert files(root / "made-v0") == before
+            for each in (recording, other):
+                each.flush()
+            before = files(root / "made-v0")
+    assert lengths() == [2, 3, 4] and lengths("lab/new-v0") == [3, 4]
+
+
+@formats
+def test_a_namespace_or_a_data_set_may_be_a_link_to_another_disk(data_format, root):
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == root.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        (root / "large").symlink_to(disk)
+        for options in ({}, {"overwrite": True}):
+            with writer("large/arm/made-v0", data_format=data_format, **options) as recording:
+                for length in (2, 3):
+                    recording.add(episode(length))
+                    recording.flush()
+        (root / "made-v0").symlink_to(f"{disk}/arm/made-v0")
+        append(walk(4), data_format)
+        assert lengths() == lengths("large/arm/made-v0") == [2, 3, 4]
+        assert not list(pathlib.Path(disk).rglob(".*"))
+
+
+@formats
+def test_the_size_and_the_statistics_are_those_that_minari_records(data_format, root):
+    rng = np.random.default_rng(0)
+    rewards = [rng.normal(size=3).astype(np.float32) for _ in range(22)]
+    rewards[20][1] = np.inf
+    with writer(data_format=data_format) as recording:
+        for part in (slice(1), slice(1, 19), slice(19, 20), slice(20, 21), slice(21, 22)):
+            recording.add(
+                ja.Steps.from_episodes([episode(3).replace(reward=x) for x in rewards[part]])
+            )
+            recording.flush()
+    storage = recording.close().storage
+    size = sum(path.stat().st_size for path in (root / "made-v0/data").rglob("*")) / 1e6
+    assert storage.metadata["dataset_size"] == pytest.approx(size, abs=1e-4)
+    assert storage.get_size() == round(size, 1)
+    for found, x in zip(storage.get_episode_metadata(range(22)), rewards, strict=True):
+        with np.errstate(invalid="ignore"):
+            for name in ("sum", "mean", "std", "min", "max"):
+                due = getattr(np, name)(x.astype(float))
+                np.testing.assert_allclose(found[f"rewards_{name}"], due, atol=1e-6)
+
+
+@formats
+def test_a_flush_can_be_repeated_after_the_drafts_metadata_was_cut_short(data_format, monkeypatch):
+    def write_text(path, text):
+        path.write_bytes(b"")
+        refuse(errno.ENOSPC)()
+
+    record([buffer(2)], data_format)
+    with writer(append=True) as recording:
+        recording.add(episode(3))
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(pathlib.Path, "write_text", write_text)
             recording.flush()
     assert lengths() == [2, 3]
 

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +40,19 @@ class Draft:
     Its folder is made by the first `write`, and again by the first one after a `discard`.
     """
 
-    def __init__(self, minari: Any, root: Path, dataset_id: str, storing: Storing) -> None:
+    def __init__(
+        self, minari: Any, root: Path, dataset_id: str, storing: Storing, appends: bool
+    ) -> None:
         self._minari, self._root, self._id, self._storing = minari, root, dataset_id, storing
         self._storages = minari.dataset.minari_storage.MinariStorage
-        # Beside the data sets, so that a rename can move it.
-        self._folder = root / f".writing-{uuid.uuid4().hex}"
+        # A rename cannot cross disks, and a namespace or a data set may be a link to another.
+        place = (root / dataset_id).resolve() if appends else root / dataset_id
+        self._folder = next(filter(Path.is_dir, place.parents)) / f".writing-{uuid.uuid4().hex}"
         self.data = self._folder / "draft" / "data"
         self._storage: Any = None
         self.episodes = self._steps = self._checksum = 0
-        self._is_torn = False  # Whether it may hold episodes of a `write` that failed.
+        self.written = 0  # Episodes in all, which `discard` does not reset.
+        self._is_torn = False  # Whether a write failed half way, and `_mend` has yet to run.
 
     def write(self, episodes: Iterator[Fields]) -> None:
         """Adds all of these or, if it fails, none."""
@@ -56,6 +60,7 @@ class Draft:
             self._start()
         self._mend()
         count, steps, checksum = self.episodes, self._steps, self._checksum
+        statistics: dict[int, Any] = {}
 
         def buffer(episode: Fields) -> Any:
             nonlocal count, steps, checksum
@@ -64,6 +69,8 @@ class Draft:
             # h5py can crash on a full disk. It pads arrays, to twice their size at most.
             size = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(episode)) + _SPARE_BYTES
             _require_room(self._folder, f"episode {count} of data set {self._id!r}", size)
+            with np.errstate(all="ignore"):  # Rewards need not be finite.
+                statistics[count] = self._minari.EpisodeMetadataCallback()(episode)
             checksum = _checksum(self._as_read(episode), checksum)
             count, steps = count + 1, steps + len(episode["rewards"])
             return self._minari.data_collector.EpisodeBuffer(id=count - 1, **episode)
@@ -72,6 +79,9 @@ class Draft:
         for first in buffers:
             others = itertools.islice(buffers, _EPISODES_AT_ONCE - 1)
             self._storage.update_episodes(itertools.chain([first], others))
+            self._storage.update_episode_metadata(statistics.values(), statistics.keys())
+            statistics.clear()
+        self.written += count - self.episodes
         self.episodes, self._steps, self._checksum, self._is_torn = count, steps, checksum, False
 
     def create(self, overwrite: bool) -> None:
@@ -98,20 +108,26 @@ class Draft:
         metadata = self._storages.read_raw_metadata(data)
         stored = metadata["total_episodes"]
         added = self._finish(first_id=stored)
-        for key in ("total_episodes", "total_steps", "dataset_size"):
-            metadata[key] = round(metadata.get(key, 0) + added[key], 1)
-        staged = Path(tempfile.mkdtemp(dir=self._folder))
-        (staged / METADATA).write_text(json.dumps(metadata))
-        if self._storing.data_format == "hdf5":
-            self._link_episodes(data, stored, staged)
-        else:
+        for key in ("total_episodes", "total_steps"):
+            metadata[key] += added[key]
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            staged, size = Path(scratch), metadata.get("dataset_size", 0)
+            if self._storing.data_format == "hdf5":
+                names = self._stage_hdf5(data, stored, staged)
+                size -= _megabytes([data / HDF5])
+            else:
+                names = [str(stored + number) for number in range(self.episodes)]
+                for number, name in enumerate(names):
+                    for file in (self.data / str(number)).iterdir():
+                        _link_or_copy(file, staged / name / file.name)
+                _remove_folders_from(data, stored)  # What a killed writer left.
+            # Only the new files are measured, or flushes would slow down as the data set grew.
+            metadata["dataset_size"] = round(size + _megabytes(staged.rglob("*")), 6)
+            (staged / METADATA).write_text(json.dumps(metadata))
             sync(staged)
-            _remove_folders_from(data, stored)  # What a killed writer left.
-            for number in range(self.episodes):
-                # Linked and not moved, so that the draft stays whole if this fails.
-                source, target = self.data / str(number), data / str(stored + number)
-                shutil.copytree(source, target, copy_function=os.link)
-        (staged / METADATA).replace(self.data / METADATA).replace(data / METADATA)
+            for name in names:
+                (staged / name).replace(data / name)
+            (staged / METADATA).replace(self.data / METADATA).replace(data / METADATA)
 
     @property
     def is_published(self) -> bool:
@@ -127,7 +143,7 @@ class Draft:
     def _start(self) -> None:
         storing, version = self._storing, self._minari.__version__
         self.discard()  # An earlier try may have failed half way.
-        _require_room(self._root, f"data set {self._id!r}", _SPARE_BYTES)
+        _require_room(self._folder.parent, f"data set {self._id!r}", _SPARE_BYTES)
         self._folder.mkdir(mode=0o700)
         self.data.parent.mkdir()
         options = {"data_format": storing.data_format, "jpeg_encoding": storing.jpeg_encoding}
@@ -141,7 +157,7 @@ class Draft:
         self._metadata, self._storage = storage.read_raw_metadata(self.data), storage
 
     def _mend(self) -> None:
-        """Takes out what a failed `write` left."""
+        """Takes out what a failed write left."""
         if not self._is_torn:
             return
         if self._storing.data_format == "hdf5":
@@ -165,11 +181,11 @@ class Draft:
             if first_id:
                 ids = ({"id": first_id + number} for number in range(self.episodes))
                 self._storage.update_episode_metadata(ids, range(self.episodes))
-            size = float(self._storages.get_size(self._storage))
-            metadata = self._write_metadata(dataset_size=size)
+            metadata = self._write_metadata(dataset_size=_megabytes(self.data.rglob("*")))
             sync(self.data)
             self._read_back(metadata, first_id)
         except Exception as error:
+            self._is_torn = True  # A full disk may have cut the draft's metadata short.
             message = (
                 f"The data set {self._id!r} did not read back as it was written, so nothing was "
                 "created or replaced. The disk may be full or failing: free some space and write "
@@ -212,10 +228,11 @@ class Draft:
         if checksum != self._checksum:
             raise ValueError("the episodes' values differ.")
 
-    def _link_episodes(self, data: Path, stored: int, staged: Path) -> None:
-        """HDF5 cannot be changed safely in place, so the main file becomes a list of links.
+    def _stage_hdf5(self, data: Path, stored: int, staged: Path) -> list[str]:
+        """Puts an append's files in `staged`, and names them in the order to move them in.
 
-        The episodes stay in the files that they were written to, each now named `part-*.hdf5`.
+        HDF5 cannot be changed safely in place, so the main file becomes a list of links. The
+        episodes stay in the files that they were written to, each now named `part-*.hdf5`.
         """
         link = import_optional("h5py", "Minari's HDF5 format").ExternalLink
         total, main = stored + self.episodes, data / HDF5
@@ -242,8 +259,8 @@ class Draft:
             if len(index) != total or getattr(last, "filename", None) != new_part:
                 raise OSError(f"The links of {self._id!r} did not read back, so it is unchanged.")
         for name, path in parts.items():
-            os.link(path, data / name)
-        (staged / HDF5).replace(main)
+            _link_or_copy(path, staged / name)
+        return [*parts, HDF5]
 
 
 def _replace(target: Path, draft: Path) -> None:
@@ -257,6 +274,20 @@ def _replace(target: Path, draft: Path) -> None:
         if not target.exists():
             old.rename(target)
         shutil.rmtree(aside)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Leaves `source` where it is, so that the draft stays whole if the append fails."""
+    target.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # Some disks have no hard links.
+        shutil.copyfile(source, target)
+
+
+def _megabytes(paths: Iterable[Path]) -> float:
+    """Minari's `dataset_size`, but not rounded, so that the sizes of many flushes add up."""
+    return sum(path.stat().st_size for path in paths) / 1e6
 
 
 def _checksum(episode: Fields, so_far: int) -> int:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import import_optional
 from jaxagents._core.types import PyTree
+from jaxagents._core.uninterrupted import uninterrupted
 from jaxagents.data.minari.draft import Draft
 from jaxagents.data.minari.files import METADATA, PACKAGE, open_folder
 from jaxagents.data.minari.options import DataFormat, check_appendable, settle
@@ -24,6 +27,9 @@ class MinariWriter:
     Episodes that span rollouts are joined, and each goes to a hidden folder as it ends. They
     appear in the data set at `flush` or `close`, once they have been read back and found equal.
     Leaving a `with` block closes the writer, even through an error.
+
+    Threads and signals' handlers may call it at any time: the calls take turns. Ctrl-C waits for
+    the call under way, so each is done whole or not at all.
 
     Args:
         dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
@@ -64,13 +70,13 @@ class MinariWriter:
         specs, existing = (observation_spec, action_spec), self._existing()
         self._storing = settle(self._minari, specs, env, data_format, jpeg_encoding, existing)
         self._joiner = Joiner(self._storing)
-        self._draft = Draft(self._minari, self._root, dataset_id, self._storing)
-        self._published, self._is_closed = 0, False
+        self._draft = Draft(self._minari, self._root, dataset_id, self._storing, append)
+        self._is_closed, self._turn = False, threading.Lock()
 
     @property
     def num_episodes(self) -> int:
         """The whole episodes that this writer has been given."""
-        return self._published + self._draft.episodes
+        return self._draft.written
 
     @property
     def num_dropped(self) -> int:
@@ -82,25 +88,11 @@ class MinariWriter:
 
         They need a `next_observation`, and may have an `info` of nested dicts, but no `extras`.
         """
-        if self._is_closed:
-            fix = "Open another with append=True."
-            raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
-        self._add(storable(steps, "MinariWriter.add"))
+        self._alone(self._add, storable(steps, "MinariWriter.add"))
 
     def flush(self) -> None:
         """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
-        if not self._draft.episodes:
-            return
-        try:
-            if self._appends:
-                self._append()
-            else:
-                self._draft.create(self._overwrites)
-        finally:
-            if self._draft.is_published:
-                self._published += self._draft.episodes
-                self._appends, self._overwrites = True, False
-                self._draft.discard()
+        self._alone(self._flush)
 
     def close(self) -> MinariDataset:
         """Flushes, drops the unfinished episodes, and returns the data set.
@@ -110,7 +102,7 @@ class MinariWriter:
                 stay in their hidden folder, and `close` may be tried again.
             ValueError: No episode ended, so there is no data set.
         """
-        self._close()
+        self._alone(self._close)
         if (dataset := self._existing()) is None:
             found = f"none, and {self.num_dropped} without a start or an end"
             fix = "Record for longer or, to store each run as it is, use to_minari."
@@ -121,16 +113,39 @@ class MinariWriter:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
+        try:
+            self._alone(self._close, error is not None)
+        finally:
+            if not self._is_closed:  # An interrupt came before the closing had begun.
+                self._alone(self._close, error is not None)
         if error is None:
             self.close()
-            return
-        if self._overwrites and (self._root / self._id).exists():
-            self._draft.discard()  # Half a recording must not replace a whole one.
-            self._joiner.drop_held()
-        self._close()
+
+    def _alone(self, change: Callable[..., None], *args: Any) -> None:
+        def in_turn() -> None:
+            with self._turn:
+                change(*args)
+
+        uninterrupted(in_turn, "MinariWriter")
 
     def _add(self, steps: Steps) -> None:
+        if self._is_closed:
+            fix = "Open another with append=True."
+            raise ValueError(mistake("MinariWriter.add", "an open writer", "a closed one", fix))
         self._joiner.add(fields_of(steps), self.num_episodes, self._draft.write)
+
+    def _flush(self) -> None:
+        if not self._draft.episodes:
+            return
+        try:
+            if self._appends:
+                self._append()
+            else:
+                self._draft.create(self._overwrites)
+        finally:
+            if self._draft.is_published:
+                self._appends, self._overwrites = True, False
+                self._draft.discard()
 
     def _append(self) -> None:
         with self._locks.FileLock(self._root / f".{self._id.replace('/', '.')}.lock"):
@@ -140,13 +155,16 @@ class MinariWriter:
                 check_appendable(self._storing, existing)  # Another writer may have made it.
                 self._draft.append_to(existing.storage.data_path)
 
-    def _close(self) -> None:
+    def _close(self, has_failed: bool = False) -> None:
         self._is_closed = True
+        if has_failed and self._overwrites and (self._root / self._id).exists():
+            self._draft.discard()  # Half a recording must not replace a whole one.
+            self._joiner.drop_held()
         try:
             if last := self._joiner.cut_off():
                 self._draft.write(iter(last))
             self._joiner.drop_held(len(last))
-            self.flush()
+            self._flush()
         except Exception as error:
             if self._draft.episodes:
                 error.add_note(f"The new episodes are kept in {self._draft.data}.")
@@ -175,8 +193,8 @@ def to_minari(
     """Writes each run as an episode, with one use of a `MinariWriter`, whose options it takes.
 
     Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
-    leaves no new data set, and any old one as it was. To append, pass the data set's own
-    `data_format` and `jpeg_encoding`. Host only.
+    leaves no new data set, and any old one as it was. Ctrl-C waits once every episode is drafted.
+    To append, pass the data set's own `data_format` and `jpeg_encoding`. Host only.
 
     Raises:
         OSError: The disk has too little room, or did not keep what was written.
@@ -196,10 +214,11 @@ def to_minari(
     if not flags.valid.any():
         raise ValueError(mistake("steps", "at least one valid row", "none"))
     try:
+        # Ctrl-C may stop this long step at once, since the draft is then discarded.
         writer._add(with_flags(steps, flags.with_ends_marked()._replace(is_first=flags.starts)))
         writer.flush()
     finally:
-        writer._draft.discard()  # The caller still has the steps.
+        writer._alone(writer._draft.discard)  # The caller still has the steps.
     return writer.close()
 
 
