@@ -10,14 +10,17 @@ import numpy as np
 from jaxagents._core.arrays import cast
 from jaxagents._core.draws import is_key
 from jaxagents._core.errors import mistake, named_leaves, require_concrete
+from jaxagents._core.files import reporting_damage
 from jaxagents._core.pytrees import named_children, one_level
 from jaxagents._core.types import PyTree, Tree
 from jaxagents.stored.layouts import STATES
 
 _SAME_SETTINGS = "Make `like` with the settings of the program that saved it."
+_OR_A_PART = f"{_SAME_SETTINGS} To restore only a part, pass partial=True."
+_STEP_PREFIXES = ("", "step", "checkpoint", "ckpt")
 
 
-def restore(path: str | os.PathLike[str], like: Tree) -> Tree:
+def restore(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
     """Opens an Orbax checkpoint that any release wrote, and brings its states up to date.
 
     Host only. Another structure or shape is refused by its path, as is a value that the dtype in
@@ -28,26 +31,39 @@ def restore(path: str | os.PathLike[str], like: Tree) -> Tree:
             step; or that of one step.
         like: A tree like the saved one, such as a fresh state, or its `jax.eval_shape`. It gives
             the containers, the static settings, and each leaf's dtype and devices.
+        partial: Reads only what `like` has. Leave a dict's key out, or put None in a field's place.
     """
     import orbax.checkpoint as ocp  # Slow to import.
 
     require_concrete(like, "restore", "Restore first, and pass the result in.")
     folder = _tree_folder(path)
     models = {_names(at): leaf for at, leaf in jax.tree.leaves_with_path(like)}
+    shardings = {at: _sharding(leaf) for at, leaf in models.items()}
+    # A state that has an upgrade is read whole, since its old fields had other names.
+    parts = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, tuple(STATES)))
+    wanted = {_names(at) for at, _ in parts}
+
+    def what_to_read(at: Any, saved: Any) -> Any:
+        is_wanted = any(_names(at[:depth]) in wanted for depth in range(len(at) + 1))
+        return saved if is_wanted else ocp.PLACEHOLDER
 
     def how_to_read(at: Any, saved: Any) -> Any:
-        model: Any = models.get(_names(at))
         if isinstance(saved, ocp.metadata.StringMetadata):
             return ocp.RestoreArgs(str)
-        sharding = getattr(model, "sharding", None)
+        model: Any = models.get(_names(at))
+        sharding = shardings.get(_names(at))
         if sharding and (model.shape, model.dtype) == (saved.shape, saved.dtype):
             return ocp.ArrayRestoreArgs(sharding=sharding)  # Each device reads its own part.
         return ocp.RestoreArgs(np.ndarray)
 
-    with ocp.PyTreeCheckpointer() as checkpointer:
+    fix = "If it was copied, copy the whole folder again. Otherwise use an earlier checkpoint."
+    reading = reporting_damage("path", f"a checkpoint that Orbax can read in {folder}", fix)
+    with reading, ocp.PyTreeCheckpointer() as checkpointer:
         layout = checkpointer.metadata(folder).item_metadata.tree
-        options = jax.tree.map_with_path(how_to_read, layout)
-        saved = checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=options))
+        item, options = (jax.tree.map_with_path(f, layout) for f in (what_to_read, how_to_read))
+        saved = checkpointer.restore(folder, ocp.args.PyTreeRestore(item, restore_args=options))
+    if partial:
+        saved = jax.tree.map(lambda x: None if x is ocp.PLACEHOLDER else x, saved)
     return _filled(like, saved, "like")
 
 
@@ -62,15 +78,39 @@ def _tree_folder(path: str | os.PathLike[str]) -> Any:
     if (folder / "_METADATA").exists():
         return folder
     is_a_step = (folder / "_CHECKPOINT_METADATA").exists()
-    # Orbax lists only the steps that it finished writing.
-    if not is_a_step and (steps := ocp.utils.checkpoint_steps_paths(folder)):
-        return _tree_folder(max(steps, key=lambda step: int(step.name.rpartition("_")[2])))
-    trees = [file.parent for file in folder.glob("*/_METADATA")]
-    if len(trees) != 1:
-        found = ", ".join(sorted(map(str, trees))) or f"none in {folder}"
-        fix = "Pass the folder that holds its _METADATA file."
+    # Orbax lists only the folders that it finished writing, but takes any numbered one for a step.
+    numbered = [] if is_a_step else ocp.utils.checkpoint_steps_paths(folder)
+    if len({x.name.rpartition("_")[0] for x in numbered}) == 1 and all(map(_is_step, numbered)):
+        return _tree_folder(max(numbered, key=lambda step: int(step.name.rpartition("_")[2])))
+    inner = {*numbered, *(file.parent for file in folder.glob("*/_METADATA"))}
+    if len(inner) != 1:
+        found = ", ".join(sorted(map(str, inner))) or f"none in {folder}"
+        fix = "Pass the folder that holds its _METADATA file, or that of one manager or one step."
         raise ValueError(mistake("path", "one tree that Orbax saved", found, fix))
-    return trees[0]
+    return _tree_folder(inner.pop())
+
+
+def _is_step(folder: Any) -> bool:
+    """Whether a `CheckpointManager` wrote this numbered folder.
+
+    A step holds items, and is no tree itself. But a run such as `seed_2` may hold items too, so
+    the name must be a step's, unless the item has the name that only a manager gives.
+    """
+    holds_items = (folder / "_CHECKPOINT_METADATA").exists() and not (folder / "_METADATA").exists()
+    is_named_so = folder.name.rpartition("_")[0] in _STEP_PREFIXES
+    return holds_items and (is_named_so or (folder / "default").exists())
+
+
+def _sharding(like: Any) -> Any:
+    """The devices that a leaf is tied to. None leaves it free to follow other arguments."""
+    sharding: Any = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return sharding
+    # `jax.eval_shape` keeps a mesh's axes, but not its devices.
+    if (mesh := jax.sharding.get_mesh()).shape != sharding.mesh.shape:
+        fix = "Restore under jax.set_mesh(mesh), or pass real arrays."
+        raise ValueError(mistake("like", f"the devices of {sharding.mesh}", "no such mesh", fix))
+    return jax.NamedSharding(mesh, sharding.spec)
 
 
 def _names(path: Any) -> tuple[str, ...]:
@@ -83,7 +123,7 @@ def _filled(like: PyTree, saved: PyTree, path: str) -> PyTree:
         return _leaf(like, saved, path)
     if jax.tree_util.all_leaves([saved]):
         due = f"a {type(like).__name__}" if jax.tree.leaves(like) else repr(like)
-        raise ValueError(mistake(path, f"{due} in the checkpoint", "an array", _SAME_SETTINGS))
+        raise ValueError(mistake(path, f"{due} in the checkpoint", "an array", _OR_A_PART))
     fields = named_children(saved)
     for cls, upgrade in STATES.items():
         if isinstance(like, cls):
@@ -95,7 +135,7 @@ def _filled(like: PyTree, saved: PyTree, path: str) -> PyTree:
     ]
     if extra := [name for name, _ in named_leaves(fields, path)]:
         found = f"{extra[0]} in the checkpoint too"
-        raise ValueError(mistake(path, "only its own fields", found, _SAME_SETTINGS))
+        raise ValueError(mistake(path, "only its own fields", found, _OR_A_PART))
     return structure.unflatten(filled)
 
 
@@ -119,9 +159,9 @@ def _leaf(like: Any, saved: Any, path: str) -> Any:
         raise ValueError(mistake(path, due, saved.shape, _SAME_SETTINGS))
     if saved.dtype != model.dtype:
         saved = cast(np.asarray(saved), model.dtype, path, f"It was saved as {saved.dtype}.")
-    if holds_keys:
-        saved = jax.random.wrap_key_data(saved, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
-
-    if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
-        return jax.device_put(saved, like.sharding)
-    return np.asarray(saved) if isinstance(like, np.ndarray) else type(like)(saved)
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return np.asarray(saved) if isinstance(like, np.ndarray) else type(like)(saved)
+    # Keys are wrapped last, since JAX cannot send typed keys to other processes' devices.
+    placed = jax.device_put(saved, _sharding(like))
+    dtype: Any = like.dtype
+    return jax.random.wrap_key_data(placed, dtype=dtype) if holds_keys else placed

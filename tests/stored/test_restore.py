@@ -1,7 +1,9 @@
 """`restore` finds the checkpoint, and gives back what was saved or names what does not fit."""
 
+import dataclasses
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 
@@ -73,6 +75,138 @@ def test_a_folder_without_one_tree_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"0/actor, .*0/critic"):
         ja.restore(tmp_path, {"x": np.zeros(1)})
     assert ja.restore(tmp_path / "0/actor", {"x": np.zeros(1)})["x"] == 1
+
+
+def save_managed(path, step, tree, prefix=None, item=None):
+    args = ocp.args.StandardSave(tree)
+    options = ocp.CheckpointManagerOptions(step_prefix=prefix)
+    with ocp.CheckpointManager(path, options=options) as manager:
+        manager.save(step, args=ocp.args.Composite(**{item: args}) if item else args)
+
+
+def save_items(path, tree):
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        checkpointer.save(path, ocp.args.Composite(state=ocp.args.StandardSave(tree)))
+
+
+@pytest.mark.parametrize(("prefix", "item"), [("ppo", None), ("step", "state")])
+def test_a_managers_steps_may_have_a_prefix(prefix, item, tmp_path):
+    for step in (9, 10):
+        save_managed(tmp_path, step, {"step": step}, prefix, item)
+    assert ja.restore(tmp_path, {"step": 0}) == {"step": 10}
+
+
+SIBLINGS = {
+    "trees": lambda root, n, tree: save(root / f"seed_{n}", tree),
+    "trees with bare numbers": lambda root, n, tree: save(root / str(n), tree),
+    "trees in folders": lambda root, n, tree: save(root / str(n) / "final", tree),
+    "items": lambda root, n, tree: save_items(root / f"seed_{n}", tree),
+    "managers": lambda root, n, tree: save_managed(root / f"seed_{n}", 5, tree),
+    "managers in one folder": lambda root, n, tree: save_managed(root, n, tree, f"agent{n}"),
+}
+
+
+@pytest.mark.parametrize("kind", SIBLINGS)
+def test_separate_runs_are_not_taken_for_the_steps_of_one(kind, tmp_path):
+    SIBLINGS[kind](tmp_path, 0, {"seed": 0})
+    assert ja.restore(tmp_path, {"seed": 7}) == {"seed": 0}
+    SIBLINGS[kind](tmp_path, 1, {"seed": 1})
+    with pytest.raises(ValueError, match=r"path: expected one tree .*0, .*1\. Pass"):
+        ja.restore(tmp_path, {"seed": 7})
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_checkpoint_that_lacks_any_part_of_a_file_is_named_or_whole(tmp_path):
+    tree = {"x": jnp.arange(1.0, 5000), "n": np.arange(1, 4)}
+    good, copy, refused = save(tmp_path / "good", tree), tmp_path / "step_7", 0
+    for file in (path.relative_to(good) for path in good.rglob("*") if path.is_file()):
+        for is_missing in (False, True):
+            shutil.copytree(good, copy, dirs_exist_ok=True)
+            (copy / file).write_bytes((good / file).read_bytes()[:20])
+            if is_missing:
+                (copy / file).unlink()
+            try:
+                found = ja.restore(copy, jax.tree.map(np.zeros_like, tree))
+            except ValueError as error:
+                assert "step_7" in str(error), file
+                refused += 1
+            else:
+                chex.assert_trees_all_equal(found, tree)
+    assert refused >= 6
+
+
+def test_leaves_are_tied_to_devices_just_where_those_of_like_are(tmp_path):
+    mesh = jax.make_mesh(
+        (2,), ("lanes",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+
+    def make(seed):
+        free = {"x": jnp.full(4, seed, float), "keys": jax.random.split(jax.random.key(seed), 4)}
+        places = jax.NamedSharding(mesh, jax.P("lanes")), jax.devices("cpu")[1]
+        return [free, *(jax.device_put(free, place) for place in places)]
+
+    found = ja.restore(save(tmp_path / "run", make(1)), make(2))
+    chex.assert_trees_all_equal(*jax.device_get([cases.arrays(x) for x in (found, make(1))]))
+    for x, due in zip(jax.tree.leaves(found), jax.tree.leaves(make(2)), strict=True):
+        assert x.committed == due.committed and x.sharding.is_equivalent_to(due.sharding, 1)
+
+
+def test_shapes_with_explicit_axes_take_the_devices_of_the_mesh_that_is_set(tmp_path):
+    def make():
+        keys = jax.sharding.reshard(jax.random.split(jax.random.key(1), 4), jax.P("lanes"))
+        return {"x": jnp.arange(4.0, out_sharding=jax.P("lanes")), "keys": keys, "n": jnp.ones(3)}
+
+    with jax.set_mesh(jax.make_mesh((2,), ("lanes",), devices=jax.devices("cpu")[2:])):
+        tree, like = make(), jax.eval_shape(make)
+        found = ja.restore(save(tmp_path / "run", tree), like)
+        chex.assert_trees_all_equal(cases.arrays(found), cases.arrays(tree), strict=True)
+    assert all(found[k].sharding.is_equivalent_to(tree[k].sharding, 1) for k in tree)
+    with pytest.raises(ValueError, match=r"jax\.set_mesh"):
+        ja.restore(tmp_path / "run", like)
+
+
+def test_a_part_is_given_if_asked_for_and_is_still_checked(tmp_path):
+    def part(seed):
+        return {"states": [cases.moments(seed), None], "key": run(seed)["key"], "half": None}
+
+    path = save(tmp_path / "run", run(1))
+    found = ja.restore(path, part(2), partial=True)
+    assert jax.tree.structure(found) == jax.tree.structure(part(1))
+    chex.assert_trees_all_equal(cases.arrays(found), cases.arrays(part(1)), strict=True)
+    with pytest.raises(ValueError, match="partial=True"):
+        ja.restore(path, part(2))
+    for like in ({"host": np.zeros(4, int)}, {"other": np.zeros(3)}, {"half": {"x": np.zeros(2)}}):
+        with pytest.raises(ValueError, match=rf"like\['{next(iter(like))}'\]"):
+            ja.restore(path, like, partial=True)
+
+
+def test_what_a_part_leaves_out_is_not_read(tmp_path):
+    noise = np.random.default_rng(0).random(100_000)
+    path = save(tmp_path / "run", {"weights": np.ones(2), "replay": noise})
+    largest = max(path.rglob("*"), key=lambda file: file.stat().st_size)
+    data = largest.read_bytes()
+    largest.write_bytes(data[:10_000] + bytes(len(data) - 20_000) + data[-10_000:])
+    assert ja.restore(path, {"weights": np.zeros(2)}, partial=True)["weights"].all()
+    with pytest.raises(ValueError, match="Orbax can read"):
+        ja.restore(path, {"replay": noise}, partial=True)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_part_of_any_releases_checkpoint_opens(folder):
+    like = {"moments": cases.CASES["moments"].make(1)}
+    found = ja.restore(folder / "checkpoint", like, partial=True)["moments"]
+    chex.assert_trees_all_equal(
+        found, pickle.loads((folder / "pickles/moments.pickle").read_bytes())
+    )
+
+
+def test_a_replay_is_never_restored_in_part(tmp_path):
+    """Its observations would be read from the wrong places."""
+    steps = cases.rollout(0)
+    path = save(tmp_path / "run", cases.shared(None).init(steps))
+    buffer = dataclasses.replace(cases.shared(None), share_observations=False)
+    with pytest.raises(ValueError, match="like"):
+        ja.restore(path, buffer.init(steps.replace(next_observation=None)), partial=True)
 
 
 SAVED = {"x": np.array([1.5, 2]), "steps": cases.rollout(0).replace(extras=cases.ROWS, info=None)}
