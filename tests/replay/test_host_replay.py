@@ -72,9 +72,10 @@ def test_no_batch_snapshot_or_state_is_torn_while_another_thread_adds(tmp_path):
 def interrupt_at(moment, call):
     """Sends a real Ctrl-C at one of the moments when Python looks for it. Gives it, if it came."""
     moments, profiler = itertools.count(), sys.getprofile()
+    watched = ("jaxagents.replay", "jaxagents._core.uninterrupted", "contextlib")
 
     def watch(frame, event, _):
-        ours = frame.f_globals["__name__"].startswith(("jaxagents.replay", "contextlib"))
+        ours = frame.f_globals["__name__"].startswith(watched)
         if ours and event in ("call", "c_return") and next(moments) == moment:
             signal.raise_signal(signal.SIGINT)
 
