@@ -1,6 +1,7 @@
 """Turning users' values into arrays, without losing anything."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,6 +24,32 @@ def is_masked(value: Any) -> bool:
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
 
 
+def _items(value: Any) -> list[Any]:
+    return jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+
+
+def to_numpy(value: Any, name: str) -> np.ndarray:
+    """`np.asarray`, which also reads a bfloat16 tensor, and never reads a mapping as its keys."""
+    for kind in set(map(type, _items(value))):
+        if issubclass(kind, Mapping) and not issubclass(kind, dict):
+            fix = "Where a pytree is taken, pass dict(x)."
+            raise TypeError(mistake(name, "an array", f"a mapping, {kind.__name__}", fix))
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(mistake(name, "an array", f"ragged rows ({error})", "Pad them.")) from None
+    except (TypeError, RuntimeError) as error:
+        # NumPy cannot read PyTorch's bfloat16 or GPU tensors, but JAX can if they are contiguous.
+        # With x64 off, it would narrow them unchecked.
+        if isinstance(error, TypeError) and hasattr(value, "__dlpack__"):
+            with contextlib.suppress(ValueError, RuntimeError, BufferError), jax.enable_x64(True):
+                packed = value.contiguous() if hasattr(value, "contiguous") else value
+                return np.asarray(jnp.from_dlpack(packed))
+        found = f"a {type(value).__name__} that NumPy cannot read ({error})"
+        fix = "Make it a NumPy array, as with x.detach().cpu().float().numpy()."
+        raise TypeError(mistake(name, "an array", found, fix)) from error
+
+
 def as_array(value: Any, name: str) -> Array:
     """Returns a JAX array as it is, and anything else as NumPy in JAX's canonical dtype.
 
@@ -30,14 +57,13 @@ def as_array(value: Any, name: str) -> Array:
     """
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, list | tuple) and any(
-        isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
-    ):
+    items = _items(value)
+    if any(isinstance(item, jax.core.Tracer) for item in items):
         return jnp.asarray(value)
-    if any(map(is_masked, value if isinstance(value, list | tuple) else [value])):
+    if any(map(is_masked, items)):
         fix = "Pass x.filled(0), and mark padding with `valid`."
         raise ValueError(mistake(name, "every value", "a masked array with missing ones", fix))
-    wide = np.asarray(value)
+    wide = to_numpy(value, name)
     if not (jnp.issubdtype(wide.dtype, jnp.number) or wide.dtype == bool):
         found = f"{type(value).__name__} of dtype {wide.dtype}"
         raise TypeError(mistake(name, "numbers", found, "Encode it as numbers, or leave it out."))

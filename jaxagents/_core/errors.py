@@ -11,6 +11,10 @@ import numpy as np
 
 from jaxagents._core.types import PyTree
 
+_MOST = 2**31 - 1  # Compiled code counts rows and steps in int32.
+# These arguments are limits that need never be reached, so a huge one just means none.
+_LIMITS = ("max_steps", "max_episode_steps", "time_limit", "horizon")
+
 
 def mistake(subject: str, expected: object, found: object, fix: str = "") -> str:
     """Words an error: what is at fault, what was due, what was there, and the repair."""
@@ -45,9 +49,9 @@ def require_concrete(tree: PyTree, subject: str, fix: str) -> None:
         raise TypeError(mistake(f"{subject} is host only", "concrete arrays", "traced ones", fix))
 
 
-def static_int(value: Any, name: str, minimum: int = 0) -> int:
-    """Returns a size or a count as a Python int."""
-    if type(value) is int and value >= minimum:
+def static_int(value: Any, name: str, minimum: int = 0, any_size: bool = False) -> int:
+    """Returns a size or a count as a Python int. It must fit int32, unless `any_size`."""
+    if type(value) is int and minimum <= value <= _MOST:
         return value
     if is_traced(value):
         fix = "It decides a shape, so make it a static argument."
@@ -57,6 +61,8 @@ def static_int(value: Any, name: str, minimum: int = 0) -> int:
         raise TypeError(mistake(name, "an int", repr(value)))
     if operator.index(value) < minimum:
         raise ValueError(mistake(name, f"at least {minimum}", value))
+    if operator.index(value) > _MOST and not (any_size or name in _LIMITS):
+        raise ValueError(mistake(name, f"at most {_MOST}, which 32 bits can count", value))
     return operator.index(value)
 
 

@@ -42,7 +42,7 @@ def attention_mask(
     if valid is not None:
         valid = checked_flags(valid, "valid")
         check_shape(valid, "valid", starts.shape, "is_first")
-    reach = len(starts) if window is None else min(static_int(window, "window", 1), len(starts))
+    reach = len(starts) if window is None else static_int(window, "window", 1, any_size=True)
 
     def pairs(x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """Lays out `[memory + T, B]` values twice: along the queries, and along the keys."""
@@ -51,7 +51,7 @@ def attention_mask(
 
     now, then = pairs(jax.lax.broadcasted_iota(jnp.int32, starts.shape, 0))
     same_episode = jnp.equal(*pairs(jnp.cumsum(starts, 0, jnp.int32)))
-    seen = same_episode & (then < now) & (now - then < reach)
+    seen = same_episode & (then < now) & (now - then < min(reach, len(starts)))
     if valid is not None:
         seen &= jnp.logical_and(*pairs(valid))
     return seen | (then == now)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import cast
+from jaxagents._core.arrays import cast, to_numpy
 from jaxagents._core.errors import is_traced, mistake
 
 
@@ -43,7 +43,7 @@ def exact(value: Any, dtype: np.dtype, name: str) -> np.ndarray:
     if is_traced(value):
         fix = "Build the spec outside `jit`, or under `jax.ensure_compile_time_eval()`."
         raise TypeError(mistake(name, "concrete numbers", "traced ones", fix))
-    given = np.asarray(value)
+    given = to_numpy(value, name)
     if given.dtype == object:
         numeric = all(isinstance(item, int | float) for item in given.flat)
     else:

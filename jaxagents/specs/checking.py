@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxagents._core.arrays import to_numpy
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
@@ -86,8 +87,8 @@ def _as_numbers(value: Any, spec: Any) -> Any:
     """`value` as an array that keeps its 64 bits, or `None` if it does not hold numbers."""
     try:
         traced = isinstance(value, jax.Array) or is_traced(value)
-        array = jnp.asarray(value) if traced else np.asarray(value)
-    except (TypeError, ValueError):  # A ragged list, or a container of tracers.
+        array = jnp.asarray(value) if traced else to_numpy(value, "values")
+    except (TypeError, ValueError):  # A ragged list, a mapping, or a container of tracers.
         return None
     if array.dtype == np.float64 and spec.dtype == np.uint64 and isinstance(value, list | tuple):
         items = np.array(value, object)  # NumPy rounds a mix of small and huge ints.

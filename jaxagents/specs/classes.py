@@ -38,7 +38,7 @@ def as_shape(shape: Any, name: str) -> Shape:
         fix = "Write one dimension as (n,)."
         raise TypeError(mistake(name, "a sequence of dimensions", repr(shape), fix))
     return tuple(
-        None if dim is None else static_int(dim, f"{name}[{axis}]")
+        None if dim is None else static_int(dim, f"{name}[{axis}]", any_size=True)
         for axis, dim in enumerate(shape)
     )
 

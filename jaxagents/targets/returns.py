@@ -107,7 +107,7 @@ def n_step_returns(
     `k` is the static `n`, or less where the run ends first. Either `method` takes `log2(n)` passes.
     """
     numbers = dict(rewards=rewards, next_values=next_values, discount=discount)
-    flags, static = (terminated, truncated, valid), (static_int(n, "n", 1),)
+    flags, static = (terminated, truncated, valid), (static_int(n, "n", 1, any_size=True),)
     return evaluate(_n_step, numbers, flags, stop_gradient, method, static)
 
 

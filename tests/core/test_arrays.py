@@ -1,10 +1,13 @@
+from collections import UserDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxagents as ja
 from jaxagents._core.arrays import as_array, as_arrays
-from jaxagents._core.errors import fail_if
+from jaxagents._core.errors import fail_if, static_int
 from jaxagents._core.flags import as_flags
 from jaxagents._core.optional import import_optional
 
@@ -35,6 +38,81 @@ def test_a_masked_array_is_not_read_through():
 def test_text_is_refused():
     with pytest.raises(TypeError, match="a: expected numbers"):
         as_array(["x"], "a")
+
+
+def test_a_mapping_is_never_read_as_its_keys():
+    by_agent = UserDict({0: 7, 1: 7})
+    for name, call in [
+        ("a", lambda: as_array(by_agent, "a")),
+        ("a", lambda: as_array([[by_agent]], "a")),
+        ("batch 0", lambda: ja.get_next(ja.dataset_iterator([by_agent]))),
+        ("action", lambda: ja.Steps(None, by_agent, [0, 0], [0, 1])),
+        ("reward", lambda: ja.Steps.from_flat(None, None, by_agent, lengths=[2])),
+        ("episode_ids", lambda: ja.Steps.from_flat(None, None, [0, 0], episode_ids=by_agent)),
+        ("minimum", lambda: ja.specs.BoundedTensorSpec((2,), int, by_agent, 9)),
+    ]:
+        with pytest.raises(TypeError, match=rf"{name}: .*a mapping, UserDict.*dict\(x\)"):
+            call()
+    assert not ja.specs.contains(ja.specs.TensorSpec((2,), int), by_agent)
+
+
+def test_ragged_rows_are_named():
+    with pytest.raises(ValueError, match=r"a: .*ragged"):
+        as_array([[1], [1, 2]], "a")
+
+
+class OnlyDLPack:
+    """Offers its numbers as a tensor on a GPU does: through DLPack, and not to NumPy."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("not on the host")
+
+
+def test_what_comes_through_dlpack_is_narrowed_with_care():
+    found = as_array(OnlyDLPack(np.array([3, -4])), "a")
+    np.testing.assert_array_equal(found, np.int32([3, -4]), strict=True)
+    with pytest.raises(ValueError, match=r"a: .*fit int32"):
+        as_array(OnlyDLPack(np.array([2**40])), "a")
+
+
+def test_a_pytorch_tensor_is_read_or_named():
+    torch = pytest.importorskip("torch")
+    tensor = torch.arange(6).reshape(2, 3).bfloat16() / 7
+    for view in tensor, tensor.T, tensor[:, 1:], tensor[:1].expand(2, 3), tensor[1, 1]:
+        found = as_array(view, "a")
+        assert found.dtype == jnp.bfloat16
+        np.testing.assert_array_equal(found.astype(np.float32), view.float().numpy(), strict=True)
+    steps = ja.Steps.from_flat(tensor, None, tensor[:, 0], lengths=[2])
+    assert steps.observation.tolist() == tensor.tolist()
+    for other in torch.ones(2, requires_grad=True), [tensor, tensor], torch.ones(2, device="meta"):
+        with pytest.raises(TypeError, match=r"a: .*NumPy cannot read.*detach"):
+            as_array(other, "a")
+
+
+@pytest.mark.parametrize("size", [2**31, np.int64(10**10), 10**30])
+def test_a_size_that_32_bits_cannot_count_is_named(size):
+    key, steps = jax.random.key(0), ja.Steps(None, None, [1.0, 2.0], [0, 1])
+    for name, call in {
+        "num_windows": lambda: ja.sample_windows(key, steps, num_windows=size, length=1),
+        "before": lambda: ja.sample_windows(key, steps, num_windows=1, length=1, before=size),
+        "length": lambda: ja.to_lanes(steps, length=size),
+        "capacity": lambda: ja.Steps.from_episodes([steps], capacity=size),
+        "size": lambda: ja.FrameStack(size),
+        "num_lanes": lambda: ja.EpisodeTracker.init(size),
+    }.items():
+        with pytest.raises(ValueError, match=f"{name}: expected at most 2147483647"):
+            call()
+    assert static_int(np.int64(2**31 - 1), "size") == 2**31 - 1
+
+
+def test_a_limit_or_a_specs_dimension_may_be_of_any_size():
+    ends = {"terminated": [0, 1], "truncated": None}
+    returns = ja.n_step_returns([1, 2], next_values=[9, 9], n=10**10, discount=1, **ends)
+    assert returns.tolist() == [3, 2]
+    assert ja.specs.TensorSpec((2**40,)).shape == (2**40,)
 
 
 @pytest.mark.parametrize("bad", [0.99, 2, np.nan])

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxagents as ja
 from tests.test_docs import ROOT, code_of
 
 h5py = pytest.importorskip("h5py")
@@ -148,3 +149,21 @@ def test_each_buffer_gives_its_share_of_windows(page):
     episodes = windows.observation[0, :, 0]
     assert windows.shape == (4, 32) and (episodes[:8] == 1).all()
     assert set(episodes[8:]) <= set(EPISODE[np.asarray(page["validation"].valid)])
+
+
+def test_a_parquet_cell_may_have_any_number_of_axes(tmp_path):
+    def steps_of(cells):
+        pd.DataFrame({"pose": cells}).to_parquet(tmp_path / "log.parquet")
+        column = pd.read_parquet(tmp_path / "log.parquet").pose
+        return ja.Steps.from_flat(column, None, None, lengths=[len(cells)])
+
+    for shape in (4, 2, 3), (4, 2, 1, 3):
+        poses = np.arange(24, dtype=np.float32).reshape(shape)
+        np.testing.assert_array_equal(steps_of(poses.tolist()).observation, poses, strict=True)
+    for second, message in [
+        ([[5, 6], None], "observation at row 1: expected a value, found None"),
+        ([[5, 6], [7]], "cells of one shape"),
+        ([[5, 6]], "cells of one shape"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            steps_of([[[1, 2], [3, 4]], second])

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_array, is_masked
+from jaxagents._core.arrays import as_array, is_masked, to_numpy
 from jaxagents._core.checks import STACK
 from jaxagents._core.chunks import build, chunks, is_mapped, take
 from jaxagents._core.errors import mistake, warn
@@ -27,7 +27,7 @@ class Column:
         if is_masked(value):
             value = np.where(value.mask, None, value.data)
         try:
-            self.cells = np.asarray(value)
+            self.cells = to_numpy(value, name)
         except ValueError:  # Cells of several shapes, such as arrays and None.
             self.cells = np.fromiter(value, object)
 
@@ -40,22 +40,7 @@ class Column:
 
     def numbers(self, rows: np.ndarray | None = None, allow_nan: bool = True) -> np.ndarray:
         """These rows, by default all, in the dtype that JAX would give them."""
-        cells = take(self.cells, rows)
-        if (cells.dtype == object or not allow_nan) and cells.ndim:
-            gaps = _missing(cells, nan=not allow_nan)
-            if gaps.any():
-                found = f"{cells[gaps][0]}, a missing one"
-                raise ValueError(mistake(self._first(gaps, rows), "a value", found, _FILL))
-        if cells.dtype.kind in "OSUT" and cells.ndim:
-            self._refuse_text(cells, rows)
-        if cells.dtype == object:  # pandas keeps arrays, and mixed types, as one object a cell.
-            if cells.size and isinstance(cells.flat[0], Mapping):
-                raise TypeError(mistake(self.name, "numbers", "dicts", f"As a list, {STACK}"))
-            try:
-                cells = np.array(cells.tolist())
-            except ValueError as error:
-                due = "cells of one shape"
-                raise ValueError(mistake(self.name, due, "several", "Pad them.")) from error
+        cells = self._unpacked(take(self.cells, rows), rows, allow_nan)
         if is_mapped(cells) and as_array(np.zeros(0, cells.dtype), self.name).dtype != cells.dtype:
             numbers = build(cells, len(cells), lambda part: as_array(cells[part], self.name))
         else:
@@ -85,6 +70,27 @@ class Column:
             rows = np.arange(len(numbers)) if rows is None else rows
             subject = self._first(_missing(numbers[part]), rows[part])
             warn(mistake(subject, "a number", f"NaN ({total:,} missing in all)", _FILL))
+
+    def _unpacked(self, cells: np.ndarray, rows: np.ndarray | None, allow_nan: bool) -> np.ndarray:
+        """Checked cells as one array. pandas keeps arrays, and mixed types, as objects."""
+        if (cells.dtype == object or not allow_nan) and cells.ndim:
+            gaps = _missing(cells, nan=not allow_nan)
+            if gaps.any():
+                found = f"{cells[gaps][0]}, a missing one"
+                raise ValueError(mistake(self._first(gaps, rows), "a value", found, _FILL))
+        if cells.dtype.kind in "OSUT" and cells.ndim:
+            self._refuse_text(cells, rows)
+        if cells.dtype != object:
+            return cells
+        if cells.size and isinstance(cells.flat[0], Mapping):
+            raise TypeError(mistake(self.name, "numbers", "dicts", f"As a list, {STACK}"))
+        try:
+            inner = np.array(cells.tolist())
+        except ValueError as error:
+            due = "cells of one shape"
+            raise ValueError(mistake(self.name, due, "several", "Pad them.")) from error
+        # A matrix from Parquet is an array of arrays, so each axis takes a round of its own.
+        return self._unpacked(inner, rows, allow_nan) if inner.ndim > cells.ndim else inner
 
     def _refuse_text(self, cells: np.ndarray, rows: np.ndarray | None) -> None:
         is_text = np.vectorize(lambda cell: isinstance(cell, str | bytes), [bool])(cells)

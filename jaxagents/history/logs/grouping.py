@@ -68,8 +68,9 @@ def by_lengths(value: Any, size: int, with_closing_rows: bool = False) -> Groupi
 
 def by_ids(value: Any, size: int) -> Grouping:
     """Groups the rows by their ids, which may be any values, and may interleave."""
+    if is_masked(value) or isinstance(value, Mapping):  # NumPy alone would misread either.
+        value = Column(value, "episode_ids").cells
     # As objects, so that 64-bit ids are not narrowed, nor 1 and "1" merged.
-    value = Column(value, "episode_ids").cells if is_masked(value) else value
     ids = as_vector(np.asarray(value, dtype=object), "episode_ids")
     check_shape(ids, "episode_ids", (size,), OTHER_COLUMNS)
     numbers: dict[Any, int] = {}
