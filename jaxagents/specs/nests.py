@@ -77,17 +77,21 @@ def map_beside(
     name: str = "values",
     report: Callable[[Exception], None] = _raise,
     kind: type = Spec,
+    optional: bool = False,
 ) -> PyTree:
     """Replaces each value with `function(path, spec, value)`, called in the spec's pytree order.
 
     Whatever sits at a spec's place is one value, even a list. A difference in structure, or a
     leaf that is no spec, goes to `report`; if that returns, the walk carries on over the rest.
+    With `optional`, a None in place of a container stands for a None at each of its specs.
     """
     if isinstance(spec, kind):
         return function(name, spec, values)
     if is_spec(spec) or jax.tree_util.all_leaves([spec]):
         report(TypeError(mistake(f"the spec of {name}", f"a {kind.__name__}", type(spec).__name__)))
         return values
+    if optional and values is None:
+        values = map_specs(lambda _: None, spec)
     fix = "Nest the values as the spec is nested."
     # Types are compared by name, since a spec file gives a namedtuple back as a new class.
     both_mappings = isinstance(spec, Mapping) and isinstance(values, Mapping)
@@ -102,7 +106,7 @@ def map_beside(
             report(ValueError(mistake(name + key, "nothing", "a value with no spec", fix)))
     for key, child in expected.items():
         if key in found:
-            found[key] = map_beside(function, child, found[key], name + key, report, kind)
+            found[key] = map_beside(function, child, found[key], name + key, report, kind, optional)
         else:
             report(ValueError(mistake(name + key, child, "nothing", fix)))
     return structure.unflatten(found.values())

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_array
 from jaxagents._core.draws import as_key
-from jaxagents._core.errors import fail_if, is_traced, mistake, require_concrete
+from jaxagents._core.errors import fail_if, is_traced, mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags, checked_flags
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds, nests
-from jaxagents.specs.classes import Shape, shapes_agree
+from jaxagents.specs.classes import Shape, TensorSpec
 from jaxagents.specs.nests import OuterDims, is_bounded, is_discrete
 
 Seed = int | np.integer | Array
@@ -61,10 +60,11 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
     """Draws discrete actions uniformly among those that `mask` allows.
 
     Args:
-        spec: A bounded integer spec, or a nest of them.
+        spec: A bounded integer spec, or a nest of them. A part with no mask may be any spec.
         mask: Flags shaped `[..., *spec.shape, num_values]`, nested like `spec`. Column `i` stands
             for `spec.minimum + i`. Where elements differ in their number of values, the last axis
-            has the largest, and an element's surplus columns are ignored.
+            has the largest, and an element's surplus columns are ignored. As in Gymnasium, a tuple
+            may give each element its own flags, and `None` leaves a part of the nest unmasked.
         seed: A key or an int.
         check: A row that allows nothing is an error, as is a number other than 0 and 1. That
             costs a host callback when compiled. `False` spares it: such a row gives
@@ -75,25 +75,15 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
     >>> sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
     [1, 3]
     """
-    keys = _keys(seed, spec)
+    keys, masks = _keys(seed, spec), read_mask(spec, mask, check=check, fill=False)
+    masked = [leaf for leaf in nests.beside(spec, masks, "mask") if leaf[2] is not None]
 
-    def draw(path: str, leaf: Any, given: Any) -> jax.Array:
-        if not (is_bounded(leaf) and is_discrete(leaf)):
-            fix = "Only discrete actions can be masked: draw the rest with sample_spec_nest."
-            raise ValueError(mistake(f"the spec of {path}", "bounded integers", leaf, fix))
-        dtype = bounds.canonical(leaf.dtype)
-        low = bounds.exact(leaf.minimum, dtype, f"the minimum of {path}'s spec")
-        spans = bounds.spans(low, bounds.exact(leaf.maximum, dtype, f"{path}'s spec"))
-        given = as_array(given, path)
-        fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
-        flags = checked_flags(given, path, fix) if check else as_flags(given, path)
-        row_shape = (*leaf.shape, int(spans.max(initial=0)) + 1)
-        if not shapes_agree(row_shape, flags.shape[-len(row_shape) :]):
-            expected = f"shape {row_shape} after any batch axes"
-            raise ValueError(mistake(path, expected, flags.shape, "Give one flag for each value."))
-        xp: Any = jnp if is_traced(flags) else np
-        exists = np.arange(row_shape[-1]) <= spans[..., None].astype(np.int64)
-        allowed = xp.asarray(flags) & bounds.with_rank(exists, flags.ndim)
+    def draw(path: str, leaf: Any, allowed: Any) -> jax.Array:
+        if allowed is None:
+            batch = nests.batch_shape((name, other, x[..., 0]) for name, other, x in masked)
+            return sample_spec_nest(leaf, next(keys), batch)
+        dtype, subject = bounds.canonical(leaf.dtype), f"the bounds of {path}'s spec"
+        low, _ = (bounds.exact(end, dtype, subject) for end in (leaf.minimum, leaf.maximum))
         if check:
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
@@ -104,7 +94,65 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         column = jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype)
         return column + bounds.with_rank(low, column.ndim)
 
-    return nests.map_beside(draw, spec, mask, "mask")
+    return nests.map_beside(draw, spec, masks, "mask")
+
+
+def read_mask(spec: PyTree, mask: PyTree, *, check: bool = True, fill: bool = True) -> PyTree:
+    """Any mask that `sample_masked` takes, as `[..., *leaf.shape, most values]` booleans a leaf.
+
+    An element's surplus columns are False. A row may allow nothing. The result is nested like
+    `spec`, with None for a leaf that is not of bounded integers, and is NumPy unless it is traced.
+
+    Args:
+        check: Refuses a traced number other than 0 and 1, by a host callback. Booleans need none.
+        fill: A discrete leaf with no mask allows every value, and has no batch axes. With False,
+            it gives None.
+    """
+    fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
+    convert = functools.partial(checked_flags, fix=fix) if check else as_flags
+
+    def read(path: str, leaf: Any, given: Any) -> Array | None:
+        discrete = is_bounded(leaf) and is_discrete(leaf)
+        if given is None and not (discrete and fill):
+            return None
+        if not discrete:
+            fix = "Only discrete actions can be masked: give None as the mask of any other."
+            raise ValueError(mistake(f"the spec of {path}", "bounded integers", leaf, fix))
+        spans = bounds.spans(leaf.minimum, leaf.maximum)
+        width = int(spans.max(initial=0)) + 1
+        if given is None:
+            given = np.ones((*nests.array_shape(leaf, (), path), width), bool)
+        flags = _joined(given, path, leaf, width, convert)
+        exists = np.arange(width) <= spans[..., None].astype(np.int64)
+        return flags & bounds.with_rank(exists, flags.ndim)
+
+    return nests.map_beside(read, spec, mask, "mask", optional=True)
+
+
+def _joined(mask: Any, path: str, spec: Any, width: int, convert: Callable[..., Array]) -> Array:
+    """One leaf's mask as one array of flags, with `width` columns.
+
+    Each level of tuples stands for one of the spec's last axes. The earlier ones, such as a
+    collector's axis of agents, stay in the parts. A plain array is the only part, at place `()`.
+    """
+
+    def is_part(node: Any) -> bool:
+        return type(node) is not tuple or not spec.shape or all(map(jnp.isscalar, node))
+
+    places = [tuple(k.idx for k in keys) for keys, _ in jax.tree.leaves_with_path(mask, is_part)]
+    counts, outer = spec.num_values, len(spec.shape) - len(places[0])
+    if places != list(np.ndindex(counts.shape[outer:])):
+        expected = f"an array, or tuples with a part for each element of shape {spec.shape}"
+        raise ValueError(mistake(path, expected, f"{len(places)} parts", "Stack a batch of masks."))
+    parts = []
+    for place, (name, part) in zip(places, named_leaves(mask, path, is_part), strict=True):
+        flags = convert(part, name)
+        columns = width if flags.shape[-1:] == (width,) else counts[..., *place].max(initial=0)
+        parts.append((name, TensorSpec((*spec.shape[:outer], columns)), flags))
+    nests.batch_shape(parts)  # Checks the shapes.
+    xp: Any = jnp if is_traced([x for _, _, x in parts]) else np
+    rows = [xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])]) for _, _, x in parts]
+    return xp.stack(rows, -2).reshape(*rows[0].shape[:-1], *counts.shape[outer:], width)
 
 
 def zero_spec_nest(specs: PyTree, outer_dims: OuterDims = None) -> PyTree:

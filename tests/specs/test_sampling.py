@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxagents import specs
+from jaxagents import envs, specs
 from jaxagents.specs import BoundedArraySpec, BoundedTensorSpec, TensorSpec, array_spec, tensor_spec
+from jaxagents.specs.sampling import read_mask
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -202,3 +203,95 @@ def test_a_traced_mask_of_other_numbers_is_refused():
             draw(np.float32([[0, 1, other], [0, 0, 1]])).block_until_ready()
     unchecked = jax.jit(lambda mask: specs.sample_masked(spec, mask, 0, check=False))
     assert unchecked(np.float32([[0, 0.5, 0], [0, 0, 2]])).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("sizes", [[3, 3], [2, 4], [[2, 3], [4, 2]]])
+def test_gymnasiums_tuples_allow_what_its_own_sample_does(sizes):
+    spaces, rng = pytest.importorskip("gymnasium.spaces"), np.random.default_rng(0)
+    space = spaces.MultiDiscrete(sizes, start=np.full_like(sizes, -1), seed=0)
+
+    def random_mask(size):
+        if isinstance(size, list):
+            return tuple(map(random_mask, size))
+        return np.int8(rng.permutation(size) < (size + 1) // 2)
+
+    # Two lanes of two agents, as a collector stacks them. Every axis could pass for another.
+    masks = [random_mask(sizes) for _ in range(4)]
+    stacked = jax.tree.map(lambda *x: np.tile(np.reshape(x, (2, 2, -1)), (99, 1, 1, 1)), *masks)
+    spec = tensor_spec.add_outer_dim(specs.from_gymnasium(space), 2)
+    draws = np.reshape(jax.jit(specs.sample_masked)(spec, stacked, 0), (99, 4, -1))
+    for agent, mask in enumerate(masks):
+        theirs = {tuple(space.sample(mask).ravel()) for _ in range(99)}
+        assert set(map(tuple, draws[:, agent].tolist())) == theirs
+
+
+@pytest.mark.suites
+def test_a_pettingzoo_collectors_own_mask_gives_legal_actions():
+    pettingzoo = pytest.importorskip("pettingzoo")
+    spaces = pytest.importorskip("gymnasium.spaces")
+    space = spaces.Dict(keys=spaces.MultiDiscrete([3, 3]), aim=spaces.Box(2, 3, (1,)))
+    legal = {"left": [0, 2], "right": [1, 0]}
+
+    class Game(pettingzoo.ParallelEnv):
+        possible_agents = agents = tuple(legal)
+
+        def observation_space(self, agent):
+            return spaces.Discrete(1)
+
+        def action_space(self, agent):
+            return space
+
+        def reset(self, seed=None, options=None):
+            masks = {a: {"keys": tuple(np.eye(3)[x]), "aim": None} for a, x in legal.items()}
+            return dict.fromkeys(legal, 0), {a: {"action_mask": x} for a, x in masks.items()}
+
+    collector = envs.make_collector([Game(), Game()])
+    mask = collector.init(jax.random.key(0)).timestep.observation["action_mask"]
+    actions = specs.sample_masked(collector.action_spec, mask, 0)
+    specs.validate(collector.action_spec, actions)
+    assert actions["keys"].tolist() == [list(legal.values())] * 2
+
+
+MIXED = {
+    "aim": BoundedTensorSpec((), np.float32, 2, 3),
+    "free": (BoundedTensorSpec((2,), np.int32, 0, [1, 2]),),
+    "keys": BoundedTensorSpec((2,), np.int32, 0, [1, 2]),
+}
+
+
+def test_a_part_with_no_mask_is_drawn_freely_for_each_row():
+    keys = np.tile([0, 1], (DRAWS, 1)), np.tile([1, 0, 1], (DRAWS, 1))
+    draws = specs.sample_masked(MIXED, {"aim": None, "free": None, "keys": keys}, 0)
+    specs.validate(MIXED, draws)
+    assert len(np.unique(draws["free"][0], axis=0)) == 6 and draws["aim"].std() > 0.2
+    assert np.unique(draws["keys"], axis=0).tolist() == [[1, 0], [1, 2]]
+
+
+def test_every_form_of_a_mask_reads_as_the_same_booleans():
+    rows = [[False, True, False], [False, False, False]]
+    for keys in ([0, 1], [0, 0, 0]), ((0, 1, 1), (0, 0, 0)), np.float32([[0, 1, 1], [0, 0, 0]]):
+        mask = {"aim": None, "free": (None,), "keys": keys}
+        expected = {"aim": None, "free": (np.bool([[1, 1, 0], [1, 1, 1]]),), "keys": np.array(rows)}
+        chex.assert_trees_all_equal(read_mask(MIXED, mask), expected, strict=True)
+        chex.assert_trees_all_equal(jax.jit(read_mask)(MIXED, mask), expected)
+    assert read_mask(MIXED, None)["keys"].sum() == 5
+    closed_over = jnp.array([0, 1]), jnp.zeros(3)
+    assert jax.jit(lambda: read_mask(MIXED["keys"], closed_over))().tolist() == rows
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (([1, 1],), r"mask: expected an array, or tuples.*shape \(2,\), found 1 parts"),
+        ((([1, 1], [1, 1]), [1, 1, 1]), "mask: expected an array, or tuples"),
+        (([1, 1], [1, 1]), r"mask\[1\]: expected shape \(3,\)"),
+        ((np.ones((4, 2)), np.ones((5, 3))), r"mask\[1\]: expected batch axes \(4,\)"),
+        (([1, 2], [1, 1, 1]), r"mask\[0\]: expected booleans"),
+        (([1, 1], [0, 0, 0]), "mask: expected 0 rows that allow nothing"),
+        ([[1, 1], [1, 1, 1]], r"mask: .*ragged"),
+        (np.ones(5), r"mask: expected shape \(2, 3\)"),
+    ],
+)
+def test_a_bad_mask_of_several_parts_is_named(mask, message):
+    with pytest.raises(ValueError, match=message):
+        specs.sample_masked(MIXED["keys"], mask, 0)
