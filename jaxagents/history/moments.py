@@ -20,7 +20,7 @@ from jaxagents._core.checks import check_leading, check_shape, same_structure
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.rows import mask, where
+from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import as_columns
 
@@ -32,16 +32,30 @@ def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> P
     1.5
     """
     x, valid = _rows(x, valid)
-    return _mean(x, valid, axis_name)
+    return _mean(x, valid, valid.ndim, axis_name)
 
 
 def standardize(
     x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
 ) -> PyTree:
-    """`(x - mean) / sqrt(variance + epsilon)` over the valid rows; the others give zero."""
-    x, valid = _rows(x, valid)
-    _, centred, variance = _batch_moments(x, valid, axis_name)
-    return jax.tree.map(lambda c, v: _over_deviation(c, v, epsilon), centred, variance)
+    """`(x - mean) / sqrt(variance + epsilon)` over the valid rows; the others give zero.
+
+    A valid number that is not finite gives NaN, and is left out of the mean and the variance.
+    """
+    x, flags = _rows(x, valid)
+
+    def one(leaf: jax.Array) -> jax.Array:
+        sound = is_sound(mask(flags, leaf))
+        used = sound & spread(flags, leaf.shape)
+        _, centred, variance = _batch_moments(leaf, used, flags.ndim, axis_name)
+        return jnp.where(sound, _over_deviation(centred, variance, epsilon), jnp.nan)
+
+    return jax.tree.map(one, x)
+
+
+def is_sound(x: jax.Array) -> jax.Array:
+    """Which numbers a variance can take in: those whose squares are finite."""
+    return jnp.isfinite(jnp.square(x))
 
 
 def _as_floats(x: PyTree, name: str = "x") -> PyTree:
@@ -58,34 +72,30 @@ def _rows(x: PyTree, valid: Any) -> tuple[PyTree, Any]:
     return spoil(not_flags(valid), x), flags
 
 
-def _count_of(valid: Any, axis_name: Hashable) -> jax.Array:
-    return _total(jnp.asarray(valid, np.int32), valid.ndim, axis_name)
-
-
 def _total(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:
     total = x.sum(tuple(range(rank)))
     return total if axis_name is None else jax.lax.psum(total, axis_name)
 
 
-def _mean(x: PyTree, valid: Any, axis_name: Hashable) -> PyTree:
-    count = jnp.maximum(_count_of(valid, axis_name), 1)
-    totals = jax.tree.map(lambda leaf: _total(leaf, valid.ndim, axis_name), mask(valid, x))
+def _mean(x: PyTree, valid: Any, rank: int, axis_name: Hashable) -> PyTree:
+    """The mean over `rank` axes. `valid` has a flag for each row, or for each number of `x`."""
+    count = jnp.maximum(_total(jnp.asarray(valid, np.int32), rank, axis_name), 1)
+    totals = jax.tree.map(lambda leaf: _total(leaf, rank, axis_name), mask(valid, x))
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
-def _batch_moments(x: PyTree, valid: Any, axis_name: Hashable) -> tuple[PyTree, PyTree, PyTree]:
+def _batch_moments(x: PyTree, valid: Any, rank: int, axis_name: Hashable) -> tuple[PyTree, ...]:
     """The mean of the valid rows, the rows less that mean, and their variance."""
 
     def centre(rows: PyTree) -> tuple[PyTree, PyTree]:
-        mean = _mean(rows, valid, axis_name)
-        return mean, mask(
-            valid, jax.tree.map(lambda a, m: a - jnp.broadcast_to(m, a.shape), rows, mean)
-        )
+        mean = _mean(rows, valid, rank, axis_name)
+        centred = jax.tree.map(lambda a, m: a - jnp.broadcast_to(m, a.shape), rows, mean)
+        return mean, mask(valid, centred)
 
     # The second pass removes the first one's rounding, which would blow a constant up to +-1.
     rough, centred = centre(x)
     residue, centred = centre(centred)
-    variance = _mean(jax.tree.map(jnp.square, centred), valid, axis_name)
+    variance = _mean(jax.tree.map(jnp.square, centred), valid, rank, axis_name)
     return jax.tree.map(jnp.add, rough, residue), centred, variance
 
 
@@ -179,21 +189,33 @@ class RunningMoments:
     def update(
         self, x: PyTree, valid: ArrayLike | None = None, *, axis_name: Hashable = None
     ) -> RunningMoments:
-        """Adds the rows of `x`, which has any batch axes; `valid` has those axes alone."""
+        """Adds the rows of `x`, which has any batch axes; `valid` has those axes alone.
+
+        A row is left out whole if any of its numbers, in any leaf, is not finite.
+        """
         old = self._as_floats()
         x, batch = old._checked(x)
         flags = jnp.ones(batch, bool) if valid is None else as_flags(valid, "valid")
         check_shape(flags, "valid", batch, "the batch axes of x")
-        mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, axis_name)
-        return _merged(old, _count_of(flags, axis_name), mean, variance)
+        rank = len(batch)
+        for leaf in jax.tree.leaves(x):
+            flags = flags & is_sound(leaf).all(tuple(range(rank, leaf.ndim)))
+        mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, rank, axis_name)
+        return _merged(old, _total(jnp.asarray(flags, np.int32), rank, axis_name), mean, variance)
 
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
-        """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size."""
+        """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size.
+
+        A number that is not finite gives NaN, so that clipping cannot hide it.
+        """
 
         def one(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
             leaf, mean, variance = (y.astype(sum_dtype(leaf, mean)) for y in (leaf, mean, variance))
-            scaled = _over_deviation(leaf - jnp.broadcast_to(mean, leaf.shape), variance, epsilon)
-            return clipped(scaled, clip)
+            sound = is_sound(leaf)
+            # Zeroed first, since a NaN would reach the gradient of the variance.
+            centred = mask(sound, leaf) - jnp.broadcast_to(mean, leaf.shape)
+            scaled = clipped(_over_deviation(centred, variance, epsilon), clip)
+            return jnp.where(sound, scaled, jnp.nan)
 
         moments = self._as_floats()
         return jax.tree.map(one, moments._checked(x)[0], moments.mean, moments.variance)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from jaxagents._core.errors import mistake, static_int, static_shape
 from jaxagents._core.pytrees import pytree
-from jaxagents._core.rows import mask, spread, where
+from jaxagents._core.rows import mask, spread
 from jaxagents._core.runs import Flags, preceding
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.moments import RunningMoments, Sum, clipped, masked_mean
+from jaxagents.history.moments import RunningMoments, Sum, clipped, is_sound, masked_mean
 from jaxagents.history.steps import Steps, flags_of, in_lanes
 from jaxagents.history.windows import as_discount
 from jaxagents.targets.recurrence import Link, solve
@@ -150,26 +150,32 @@ class ReturnScaler:
 
         Invalid rows give zero. Until `G` has varied, rewards keep their own scale. The first few
         returns can be nearly equal, so the results are at most `clip` in size.
+
+        A reward that is not finite gives NaN. `G` passes over it, and its row is left out of the
+        moments. An end flag in that row still starts `G` afresh.
         """
         rows = _checked_rows(self._returns, steps)
-        returns, carried = _running_returns(self._returns, rows, as_discount(discount))
+        reward = mask(rows.valid, rows.reward).astype(self._returns.value.dtype)
+        sound = is_sound(reward)
+        reward = mask(sound, reward)
+        decay = jnp.full_like(reward, as_discount(discount))
+        decay = jnp.where(sound & spread(rows.valid, sound.shape), decay, 1)
+        returns, carried = _running_returns(self._returns, reward, decay, flags_of(rows))
+        returns = jnp.where(sound, returns, jnp.nan)  # So that the moments leave those rows out.
         moments = self.moments.update(returns, rows.valid, axis_name=axis_name)
         deviation = jnp.sqrt(jnp.where(moments.variance == 0, 1, moments.variance))
-        rewards = mask(rows.valid, rows.reward).astype(returns.dtype) / deviation[None, None]
-        return ReturnScaler(moments, carried), clipped(rewards, clip).reshape(steps.reward.shape)
+        scaled = jnp.where(sound, clipped(reward / deviation[None, None], clip), jnp.nan)
+        return ReturnScaler(moments, carried), scaled.reshape(steps.reward.shape)
 
 
 @jax.jit
-def _running_returns(before: Sum, rows: Steps, discount: jax.Array) -> tuple[jax.Array, Sum]:
+def _running_returns(before: Sum, reward: Any, decay: Any, flags: Flags) -> tuple[jax.Array, Sum]:
     """Each row's `G`, and the `G` that each lane carries into the next rollout.
 
     The latter is read from a blank row added at the end, so it is zero if the episode has ended.
     """
     blank_row = [(0, 1)] + [(0, 0)] * before.value.ndim
-    reward = mask(rows.valid, rows.reward).astype(before.value.dtype)
-    decay = where(rows.valid, jnp.full_like(reward, discount), jnp.ones_like(reward))
     reward, decay = jnp.pad(reward, blank_row), jnp.pad(decay, blank_row, constant_values=1)
-    flags = flags_of(rows)
     afresh = jnp.pad(flags.valid & flags.done, [(1, 0), (0, 0)])
     if flags.is_first is not None:
         afresh |= jnp.pad(flags.is_first, [(0, 1), (0, 0)])

@@ -140,8 +140,63 @@ def test_normalize_clips_after_it_scales():
     moments = ja.RunningMoments.init(0.0).replace(mean=1, variance=4)
     x = jnp.array([-99, -1, 4, 99, np.nan])
     np.testing.assert_array_equal(moments.normalize(x, clip=2), [-2, -1, 1.5, 2, np.nan])
+    assert np.isnan(moments.normalize(np.array([np.inf, -np.inf]), clip=2)).all()
     traced = jax.jit(lambda clip: moments.normalize(x, clip=clip))
     assert traced(1.0)[:4].tolist() == [-1, -1, 1, 1] and np.isnan(traced(-1.0)).all()
     for clip in (-1, np.nan, [1, 2]):
         with pytest.raises(ValueError, match="clip"):
             moments.normalize(x, clip=clip)
+
+
+BLOWN_UP = [np.nan, np.inf, -np.inf, 1e30]  # The last one's square overflows.
+
+
+@pytest.mark.parametrize("bad", BLOWN_UP)
+def test_moments_leave_out_a_row_that_is_not_finite(bad):
+    rng = np.random.default_rng(0)
+    data = {"pose": rng.normal(3, 2, (4, 6, 2, 3)), "speed": rng.normal(size=(4, 6))}
+    data["speed"][0] = data["speed"][2, 4] = data["pose"][1, 3, 0, 2] = bad
+    used = np.ones((4, 6), bool)
+    used[0] = used[2, 4] = used[1, 3] = False
+    start = ja.RunningMoments.init(jax.tree.map(lambda x: np.zeros(x.shape[2:]), data))
+    moments = after_each(start, data)
+    assert float(moments.count) == used.sum()
+    for name, x in data.items():
+        np.testing.assert_allclose(moments.mean[name], x[used].mean(0), rtol=1e-5)
+        np.testing.assert_allclose(moments.variance[name], x[used].var(0), rtol=1e-5)
+        scaled = moments.normalize(data, clip=5)[name]
+        np.testing.assert_array_equal(np.isfinite(scaled), abs(x) < 99)
+
+
+@pytest.mark.parametrize("bad", BLOWN_UP)
+def test_standardize_leaves_out_a_number_that_is_not_finite(bad):
+    x = np.array([[1, 4], [bad, 6], [3, 11], [bad, bad]])
+    expected = np.stack([[-1, np.nan, 1], (x[:3, 1] - 7) / x[:3, 1].std()], 1)
+    found = ja.standardize({"x": x}, np.arange(4) < 3)["x"]
+    np.testing.assert_allclose(found, [*expected, [0, 0]], rtol=1e-5)
+
+
+def test_a_bad_row_on_one_device_spoils_no_other():
+    x = np.array([[1, np.nan, 2], [3, 6, np.inf]])
+
+    def pooled(x):
+        moments = ja.RunningMoments.init(0.0).update(x, axis_name="i")
+        return moments, ja.standardize(x, np.ones(3, bool), axis_name="i")
+
+    moments, scaled = jax.jit(jax.vmap(pooled, axis_name="i"))(x)
+    np.testing.assert_allclose([moments.count, moments.variance], [[4, 4], [3.5, 3.5]])
+    np.testing.assert_allclose(scaled, np.where(np.isfinite(x), x - 3, np.nan) / 3.5**0.5)
+
+
+def test_a_bad_row_reaches_no_other_rows_gradient():
+    @jax.jit
+    @jax.grad
+    def gradient(x):
+        rows = np.ones(len(x), bool)
+        steps = ja.Steps(None, None, x, ~rows)
+        scaled = ja.RunningMoments.init(0.0).update(x).normalize(x), ja.standardize(x, rows)
+        scaled += (ja.ReturnScaler.init(1).update(steps, 0.5)[1],)
+        return sum((y[:3] ** 3).sum() for y in scaled)
+
+    expected = [*gradient(np.array([1.0, 2, 6])), 0, 0]
+    np.testing.assert_allclose(gradient(np.array([1, 2, 6, np.nan, np.inf])), expected, rtol=1e-5)

@@ -116,6 +116,27 @@ def test_the_scaler_equals_a_loop(first, x64):
     assert scaler.moments.count == len(seen)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_the_scaler_passes_over_a_reward_that_is_not_finite(bad):
+    """Lane 0 goes on after its bad reward, which ends a rollout. Lane 1's episode ends on one."""
+    reward = np.array([[2, 4], [bad, bad], [3, 1], [6, 2]])
+    steps = ja.Steps(None, None, reward, [[0, 0], [0, 1], [0, 0], [0, 0]])
+    scaler, early = ja.ReturnScaler.init(2).update(steps[:2], 0.5)
+    scaler, late = scaler.update(steps[2:], 0.5)
+    returns = [2, 4, 8, 4, 1, 2.5]  # Lane 0's, then lane 1's.
+    chex.assert_tree_all_finite(scaler)
+    assert scaler.moments.count == len(returns)
+    np.testing.assert_array_equal(early, [[2, 4], [np.nan, np.nan]])
+    np.testing.assert_allclose(late, reward[2:] / np.std(returns), rtol=1e-6)
+
+
+def test_one_agents_bad_reward_leaves_anothers_return_whole():
+    steps = ja.Steps(None, None, [[2, 2], [np.nan, 7], [3, 4]], [0, 0, 0], reward_axes=1)
+    scaler, rewards = ja.ReturnScaler.init(1, (2,)).update(steps, 0.5)
+    assert scaler.moments.mean.tolist() == [3, 5]  # G is 2 and 4 for one, 2 and 8 for the other.
+    np.testing.assert_allclose(rewards, steps.reward / np.float32([[1, 3]]))
+
+
 def test_its_statistics_are_gymnasiums_within_an_episode():
     """At an episode's end they differ: Gymnasium carries its sum on into the next."""
     gym = pytest.importorskip("gymnasium")
