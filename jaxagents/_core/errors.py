@@ -12,8 +12,6 @@ import numpy as np
 from jaxagents._core.types import PyTree
 
 _MOST = 2**31 - 1  # Compiled code counts rows and steps in int32.
-# These arguments are limits that need never be reached, so a huge one just means none.
-_LIMITS = ("max_steps", "max_episode_steps", "time_limit", "horizon")
 
 
 def mistake(subject: str, expected: object, found: object, fix: str = "") -> str:
@@ -61,7 +59,7 @@ def static_int(value: Any, name: str, minimum: int = 0, any_size: bool = False) 
         raise TypeError(mistake(name, "an int", repr(value)))
     if operator.index(value) < minimum:
         raise ValueError(mistake(name, f"at least {minimum}", value))
-    if operator.index(value) > _MOST and not (any_size or name in _LIMITS):
+    if operator.index(value) > _MOST and not any_size:
         raise ValueError(mistake(name, f"at most {_MOST}, which 32 bits can count", value))
     return operator.index(value)
 

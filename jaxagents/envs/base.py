@@ -160,7 +160,7 @@ class BaseCollector(abc.ABC):
         `num_envs` is another number of lanes, for a JAX environment. A host environment is reset,
         so give it a collector of its own.
         """
-        max_steps = min(static_int(max_steps, "max_steps", 1), MOST_STEPS)
+        max_steps = min(static_int(max_steps, "max_steps", 1, any_size=True), MOST_STEPS)
         episodes = static_int(episodes_per_lane, "episodes_per_lane", 1)
         lanes = self.num_envs if num_envs is None else static_int(num_envs, "num_envs", 1)
         state = self._start(as_key(key, "key"), env_params, lanes)

@@ -16,7 +16,7 @@ from jaxagents.envs import compiled_loop
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.batched import BatchedEnv
 from jaxagents.envs.env import Env, Reset, Step
-from jaxagents.envs.evaluation import MOST_STEPS, Evaluation
+from jaxagents.envs.evaluation import Evaluation
 from jaxagents.envs.policy import Policy, policy_programs
 from jaxagents.envs.policy_state import Carried, own_arrays
 from jaxagents.envs.resets import Resets
@@ -68,9 +68,6 @@ class Collector(BaseCollector):
         check_choice(resets, "resets", Resets)
         if max_episode_steps is not None:
             max_episode_steps = static_int(max_episode_steps, "max_episode_steps", 1)
-            if max_episode_steps > MOST_STEPS:
-                due, fix = f"at most {MOST_STEPS}", "For no limit, pass None."
-                raise ValueError(mistake("max_episode_steps", due, max_episode_steps, fix))
         repeat = 1 if action_repeat is None else static_int(action_repeat, "action_repeat", 1)
         self._env = Env(reset, step, action_spec)
         self._options = (max_episode_steps, repeat, info_fn, resets, env_params_axes)

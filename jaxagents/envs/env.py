@@ -70,7 +70,7 @@ class Env:
             action_repeat=static_int(self.action_repeat, "action_repeat", 1),
         )
         if self.time_limit is not None:
-            static_int(self.time_limit, "time_limit", 1)
+            static_int(self.time_limit, "time_limit", 1, any_size=True)
         for name in ("reset", "step", "restart"):
             if not callable(function := getattr(self, name)):
                 raise TypeError(mistake(name, "a function", type(function).__name__))

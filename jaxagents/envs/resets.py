@@ -114,7 +114,7 @@ def may_hang(inputs: list[Any], how: Resets) -> bool:
 
     A trace does not always show that it will be sharded, so `"auto"` takes no chance.
     """
-    is_cached = jax.__version_info__ < (0, 11) and jax.config.jax_compilation_cache_dir
+    is_cached = jax.__version_info__ < (0, 11) and jax.config.values["jax_compilation_cache_dir"]
     sharded_over = max(jax.typeof(x).sharding.mesh.size for x in inputs)
     devices = jax.device_count() if how == "auto" else sharded_over
     return bool(is_cached) and jax.default_backend() == "cpu" and devices > 1 and not in_shard_map()

@@ -253,7 +253,8 @@ class ReplayBuffer:
         self._check(state, pad)
         check_handles(indices)
         discount = None if discount is None else as_discount(discount)
-        options = static_int(horizon, "horizon", 1), bool(clip), _as_stack(stack), pad
+        horizon = static_int(horizon, "horizon", 1, any_size=True)
+        options = horizon, bool(clip), _as_stack(stack), pad
         return reads.goals(state, as_key(key, "key"), indices, discount, *options)
 
     def set_priorities(

@@ -279,3 +279,27 @@ def test_a_same_step_vector_pickles_in_mid_run():
     runs = [(collector, state), pickle.loads(pickle.dumps((collector, state)))]
     a, b = (c.collect(s, lambda *_: (None, [0], None), None, 20)[2] for c, s in runs)
     np.testing.assert_array_equal(a.next_observation, b.next_observation)
+
+
+@pytest.mark.suites
+def test_a_multibinary_mask_keeps_its_free_bits():
+    from gymnasium import spaces
+    from pettingzoo import ParallelEnv
+
+    class Switches(ParallelEnv):
+        possible_agents = agents = ("a", "b")
+
+        def observation_space(self, agent):
+            return spaces.Discrete(1)
+
+        def action_space(self, agent):
+            return spaces.MultiBinary(3)
+
+        def reset(self, seed=None, options=None):
+            return {"a": 0, "b": 0}, {"a": {"action_mask": np.int8([0, 1, 2])}, "b": {}}
+
+    collector = ja.envs.make_collector(Switches())
+    mask = collector.init(jax.random.key(0)).timestep.observation["action_mask"]
+    drawn = ja.specs.sample_masked(collector.action_spec, np.repeat(mask, 50, 0), 0)
+    assert drawn.min(0).tolist() == [[0, 1, 0], [0] * 3]
+    assert drawn.max(0).tolist() == [[0, 1, 1], [1] * 3]

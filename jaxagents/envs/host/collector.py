@@ -235,7 +235,7 @@ def _stacked(*rows: jax.Array) -> Any:
     """In NumPy, since JAX would compile a program with an argument for each row."""
     if not is_key(rows[0]):
         return np.array(rows)
-    data = np.array([jax.random.key_data(key) for key in rows])
+    data: Any = np.array([jax.random.key_data(key) for key in rows])
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(rows[0]))
 
 

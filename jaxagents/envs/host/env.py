@@ -141,7 +141,7 @@ class EnvList:
         self.actions = Layout(self.action_spec, len(envs), "action")
         self._limit = np.inf
         if max_episode_steps is not None:
-            self._limit = static_int(max_episode_steps, "max_episode_steps", 1)
+            self._limit = static_int(max_episode_steps, "max_episode_steps", 1, any_size=True)
 
     @property
     def given(self) -> list[Any]:

@@ -196,7 +196,7 @@ def one_lane(value: Any, lane: int, lanes: int) -> Any:
         }
     if isinstance(value, tuple) and all(np.shape(x)[:1] == (lanes,) for x in value):
         return tuple(x[lane] for x in value)
-    has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return value[lane] if has_axis and len(value) == lanes else value
 
 

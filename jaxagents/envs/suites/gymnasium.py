@@ -22,6 +22,7 @@ from jaxagents.envs.host.results import (
     Layout,
     Leaves,
     Result,
+    as_numpy,
     final_in,
     returned,
     snapshot,
@@ -183,7 +184,7 @@ class Vector:
         seen, reward, terminated, truncated, info = returned(result, "step")
         terminated, truncated = results.end_flags(terminated, truncated, self.num_envs)
         observation = successor = self.observations.leaves(seen)
-        ended = None if self.has_filler else terminated | truncated
+        ended: Any = None if self.has_filler else terminated | truncated
         if info and self._mode != "SAME_STEP":
             self._refuse_other_resets(info)
         if self._mode == "SAME_STEP":
@@ -283,7 +284,7 @@ class _Beneath:
         has_read_mask: Whether its last reset looked at the `reset_mask`.
     """
 
-    ended: np.ndarray | None = None
+    ended: Any = None
     has_read_mask = True
 
     def __init__(self, env: Any, mode: str, keeps_info: bool) -> None:
@@ -346,7 +347,7 @@ class _Beneath:
 
     def _noting_ends(self, step: Callable[[PyTree], Result], actions: PyTree) -> Result:
         result = returned(step(actions), "step")
-        self.ended = np.logical_or(*results.end_flags(*result[2:4], self._base.num_envs))
+        self.ended = np.logical_or(*results.end_flags(result[2], result[3], self._base.num_envs))
         return result
 
     def _watched(self, step: Callable[[PyTree], Result], actions: PyTree) -> Result:
@@ -462,13 +463,13 @@ def _names(wrappers: list[Any]) -> str:
 
 def _equal(a: PyTree, b: PyTree) -> bool:
     a, b = jax.tree.leaves(a), jax.tree.leaves(b)
-    pairs = zip(map(results.as_numpy, a), map(results.as_numpy, b), strict=False)
+    pairs = zip(map(as_numpy, a), map(as_numpy, b), strict=False)
     return len(a) == len(b) and all(np.array_equal(x, y, x.dtype.kind == "f") for x, y in pairs)
 
 
 def _same_memory(a: PyTree, b: PyTree) -> bool:
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    return all(x is y or np.may_share_memory(*map(results.as_numpy, (x, y))) for x, y in pairs)
+    return all(x is y or np.may_share_memory(as_numpy(x), as_numpy(y)) for x, y in pairs)
 
 
 def _add_whole_info(add: Callable[..., Any], infos: Any, info: Any, lane: int) -> Any:

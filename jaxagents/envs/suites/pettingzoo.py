@@ -1,6 +1,7 @@
 """PettingZoo's parallel API, whose dicts hold only the agents that are there."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -115,7 +116,7 @@ class Single(SingleEnv):
         for agent in active:
             if (mask := _mask_in(seen if agent in self._beside else infos, agent)) is None:
                 continue
-            mask, due = _as_mask(mask), self._all_legal.get(agent)
+            mask, due = _as_mask(mask, self._spaces[agent]), self._all_legal.get(agent)
             if _shapes(mask) != _shapes(due):
                 fix = (
                     "Give a mask of the same shapes from the reset on, in its info or observation."
@@ -132,8 +133,12 @@ class Single(SingleEnv):
         alike = (a for a in masks if self._actions.specs[a] == self._actions.specs[agent])
         for model in (agent, *alike):
             if model in masks:
-                return jax.tree.map(np.ones_like, _as_mask(masks[model]))
-        return _all_of(self.env.action_space(agent))
+                return jax.tree.map(np.ones_like, _as_mask(masks[model], self._spaces[agent]))
+        return _all_of(self._spaces[agent])
+
+    @cached_property
+    def _spaces(self) -> dict[Any, Any]:
+        return {agent: self.env.action_space(agent) for agent in self.agents}
 
     def _plain(self, agent: Any, observation: PyTree) -> PyTree:
         """The same in its spec's containers and dtypes, so that all agents' can be stacked."""
@@ -166,14 +171,17 @@ def _mask_in(holders: Mapping[Any, Any], agent: Any) -> Any:
     return own.get("action_mask") if own else None
 
 
-def _as_mask(mask: Any) -> PyTree:
+def _as_mask(mask: Any, space: Any) -> PyTree:
     """Arrays of booleans, in the tuples and dicts of a compound action's mask."""
+    if mask is not None and is_a(space, "gymnasium", "MultiBinary"):
+        # Gymnasium's mask holds the value that a bit must take, or 2 if it is free.
+        return np.stack([np.not_equal(mask, 1), np.not_equal(mask, 0)], -1)
     if isinstance(mask, np.ndarray):
         return mask.astype(bool)
     if isinstance(mask, Mapping):
-        return {name: _as_mask(part) for name, part in mask.items()}
+        return {name: _as_mask(part, space[name]) for name, part in mask.items()}
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        return tuple(map(_as_mask, mask))
+        return tuple(_as_mask(part, space[i]) for i, part in enumerate(mask))
     return None if mask is None else np.asarray(mask, bool)
 
 
@@ -182,9 +190,9 @@ def _shapes(mask: PyTree) -> PyTree:
 
 
 def _all_of(space: Any) -> PyTree:
-    """The mask that allows everything, in the form that Gymnasium's `sample` takes."""
+    """The mask that allows everything, in the form that `_as_mask` gives."""
     if is_a(space, "gymnasium", "Discrete", "MultiBinary"):
-        return np.ones(space.n, bool)
+        return np.ones((*space.shape, 2) if space.shape else space.n, bool)
     if is_a(space, "gymnasium", "MultiDiscrete", "Tuple"):
         return tuple(_all_of(space[i]) for i in range(len(space)))
     if is_a(space, "gymnasium", "Dict"):
