@@ -265,6 +265,10 @@ def flashbax_add_and_sample(rows: int) -> Call:
     return Call(call, (state, row, KEY), True, (0,))
 
 
+def successors(steps: ja.Steps) -> jax.Array:
+    return ja.successor_values(lambda seen: seen.sum(-1), steps, steps.reward)
+
+
 def tracker(_: Any) -> ja.EpisodeTracker:
     return ja.EpisodeTracker.init(LANES)
 
@@ -327,6 +331,7 @@ WORKLOADS = [
         3 * ROWS + 15,
         sequential=True,
     ),
+    W("successor_values, for each chunk", on_steps(successors), 16, waits=1),
     W("attention_mask", on_steps(lambda s: ja.attention_mask(s.is_first, valid=s.valid)), 4),
     W("FrameStack.init", on_steps(frames), 1),
     W("FrameStack.push", on_steps(lambda s, x: STACK.push(x, first_timestep(s)), frames), 1),

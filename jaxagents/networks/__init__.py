@@ -3,6 +3,7 @@
 from jaxagents.networks.attention import attention_mask
 from jaxagents.networks.frames import FrameStack
 from jaxagents.networks.recurrent import unroll, unroll_packed, unroll_successors
+from jaxagents.networks.successors import successor_values
 from jaxagents.networks.utils import BatchSquash, flatten_batch, unflatten_batch
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "FrameStack",
     "attention_mask",
     "flatten_batch",
+    "successor_values",
     "unflatten_batch",
     "unroll",
     "unroll_packed",
