@@ -98,6 +98,7 @@ def networks(steps):
 
     x, flags = steps.observation, {"is_first": steps.terminated, "valid": steps.valid}
     return (
+        ja.successor_values(lambda seen: 2 * seen, steps.replace(next_observation=x), x),
         ja.unroll(cell, x[0], x, initial_carry=np.zeros(3), **flags),
         ja.unroll_successors(cell, x[0], x, x),
         ja.attention_mask(**flags, memory=1, window=2),

@@ -1,6 +1,7 @@
 """Collectors: from an environment and a policy to `Steps`."""
 
 from jaxagents.envs.base import BaseCollector, CollectorState
+from jaxagents.envs.checking import check
 from jaxagents.envs.collector import Collector
 from jaxagents.envs.env import Env
 from jaxagents.envs.evaluation import Evaluation
@@ -19,5 +20,6 @@ __all__ = [
     "Policy",
     "TimeStep",
     "adapt",
+    "check",
     "make_collector",
 ]

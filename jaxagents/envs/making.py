@@ -52,7 +52,7 @@ def adapt(env: Any) -> Env:
         return env
     if suite := _suite_of(env):
         return suite.adapt(env)
-    fix = "It runs on the host: wrap it in its own suite's way." if _is_host(env) else OWN_ENV
+    fix = "It runs on the host: wrap it in its own suite's way." if is_host(env) else OWN_ENV
     raise TypeError(mistake("env", f"an environment from {_JAX_SUITES}", type(env).__name__, fix))
 
 
@@ -83,7 +83,7 @@ def make_collector(
         raise TypeError(mistake("make_collector", f"options out of {known}", ", ".join(unknown)))
     check_choice(options.get("resets", "auto"), "resets", Resets)
     suite = _suite_of(env)
-    if suite is None and _is_host(env):
+    if suite is None and is_host(env):
         return _host_collector(env, num_envs, options)
     if suite is None and not isinstance(env, Env):
         found, fix = type(env).__name__, OWN_ENV
@@ -160,7 +160,7 @@ def _suite_of(env: Any) -> Any:
     return jumanji if is_a(env, "jumanji", "Environment") else None
 
 
-def _is_host(env: Any) -> bool:
+def is_host(env: Any) -> bool:
     """Whether `env` is a host environment or a list of them, to take or to refuse."""
     envs = env if isinstance(env, list | tuple) else [env]
     return any(

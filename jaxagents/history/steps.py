@@ -16,11 +16,12 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_arrays, namespace
 from jaxagents._core.checks import check_leading, check_like
 from jaxagents._core.chunks import build
-from jaxagents._core.errors import is_traced, mistake, static_int
+from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree, Tree
+from jaxagents.history import looking
 from jaxagents.history.fields import FIELDS, Fields, checked, own, reward_shape_of, warn_of_lists
 from jaxagents.history.logs.reading import from_columns
 
@@ -280,6 +281,32 @@ class Steps:
         }
         return self._unchecked(vars(self) | changes)
 
+    def episode(self, index: int) -> Steps:
+        """The `[T]` steps of the run whose `episode_index` is `index`. Host only.
+
+        >>> Steps([5, 6, 7], None, [0, 0, 0], [1, 0, 0]).episode(1).observation.tolist()
+        [6, 7]
+        """
+        steps, flags = _in_view(self, "Steps.episode")
+        numbers = runs.numbers(flags.valid, flags.starts)
+        time, lane = np.nonzero(numbers == static_int(index, "index"))
+        if not len(time):
+            raise ValueError(mistake("index", f"one of the {flags.starts.sum()} runs", index))
+        return jax.tree.map(lambda x: x[time[0] : time[-1] + 1, lane[0]], steps)
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for `pandas.DataFrame`, with a row for each valid step. Host only.
+
+        They are `lane`, `time`, `episode` (the `episode_index`), and each leaf by its dotted path.
+        A leaf with axes has an array in each cell. Rows go lane after lane.
+
+        >>> table = Steps({"place": [5, 6]}, None, [0, 1], [1, 0]).table()
+        >>> table["episode"].tolist(), table["observation.place"].tolist()
+        ([0, 1], [5, 6])
+        """
+        steps, flags = _in_view(self, "Steps.table")
+        return looking.table(fields_of(steps), flags)
+
     @classmethod
     def _unchecked(cls, attributes: Fields | Iterable[tuple[str, Any]]) -> Self:
         steps = object.__new__(cls)
@@ -297,11 +324,30 @@ class Steps:
         raise FrozenInstanceError(f"Steps is immutable. Use steps.replace({name}=...).")
 
     def __repr__(self) -> str:
-        def short(x: Any) -> Any:
-            return f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else x
+        return f"Steps({', '.join(_shapes(self))})"
 
-        held = {name: x for name, x in fields_of(self).items() if x is not None}
-        return f"Steps({', '.join(f'{k}={jax.tree.map(short, x)}' for k, x in held.items())})"
+    def __str__(self) -> str:
+        """The shapes, and a line a lane that shows where episodes start and end."""
+        is_over_time = hasattr(self.terminated, "__array__") and len(self.shape) in (1, 2)
+        if is_traced(self) or not is_over_time:
+            return repr(self)
+        lanes = with_lane_axis(from_fields(jax.device_get(flags_of(self)._asdict())))
+        picture = looking.picture(flags_of(lanes).with_is_first())
+        return "\n  ".join([f"Steps {list(self.shape)}", *_shapes(self), *picture])
+
+
+def _shapes(steps: Steps) -> list[str]:
+    def short(x: Any) -> Any:
+        return f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else x
+
+    return [f"{k}={jax.tree.map(short, x)}" for k, x in fields_of(steps).items() if x is not None]
+
+
+def _in_view(steps: Steps, subject: str) -> tuple[Steps, Flags]:
+    """`[T, B]` steps that store their `is_first`, and their flags in NumPy."""
+    require_concrete(steps, subject, "Return the steps from compiled code, or use episode_index.")
+    steps = store_is_first(with_lane_axis(checked_steps(steps, host=True)))
+    return steps, jax.device_get(flags_of(steps))
 
 
 def fields_of(steps: Steps) -> Fields:
