@@ -90,9 +90,7 @@ def resets_itself(key, state, action, params):
         (changed(terminated=lambda _, t: t == 3), "terminates after 3 steps.*truncated"),
         (SOUND.replace(restart=lambda k, s, _: ((0.0, 9), reset(k, None)[1])), "at once"),
         (
-            SOUND.replace(
-                step=resets_itself, restart=lambda *_: ((0.05, 0), seen(jnp.array(0.05)))
-            ),
+            SOUND.replace(step=resets_itself, restart=lambda *_: ((0, 0), seen(jnp.zeros(())))),
             "final observation equals",
         ),
     ],
