@@ -12,6 +12,7 @@ from jaxagents._core.errors import is_traced, mistake, named_leaves
 from jaxagents._core.types import Array, PyTree
 
 USE_X64 = "Rescale it, or turn on 64 bits: jax.config.update('jax_enable_x64', True)."
+_NATIVE = set(map(np.dtype, (bool, np.uint8, np.int32, np.float32)))  # These need no check.
 
 
 def namespace(*arrays: Any) -> Any:
@@ -50,12 +51,16 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
         raise TypeError(mistake(name, "an array", found, fix)) from error
 
 
+def _is_ready(value: Any) -> bool:
+    return value.dtype in _NATIVE if type(value) is np.ndarray else isinstance(value, jax.Array)
+
+
 def as_array(value: Any, name: str) -> Array:
     """Returns a JAX array as it is, and anything else as NumPy in JAX's canonical dtype.
 
     JAX narrows 64-bit values without a word while x64 is off. This refuses those that don't fit.
     """
-    if isinstance(value, jax.Array):
+    if _is_ready(value):
         return value
     items = _items(value)
     if any(isinstance(item, jax.core.Tracer) for item in items):
@@ -82,7 +87,7 @@ def as_real(value: Any, name: str) -> Array:
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
     """`as_array` on every leaf."""
-    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+    if all(map(_is_ready, jax.tree.leaves(tree))):
         return tree
     leaves = [as_array(leaf, path) for path, leaf in named_leaves(tree, name)]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)

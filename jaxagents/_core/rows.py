@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxagents._core.arrays import namespace
 from jaxagents._core.devices import on_any_mesh
+from jaxagents._core.eager import jit
 from jaxagents._core.types import PyTree
 
 
@@ -36,7 +37,7 @@ def mask(valid: Any, tree: PyTree) -> PyTree:
     return where(valid, tree, jax.tree.map(lambda x: namespace(valid, x).zeros_like(x), tree))
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 @on_any_mesh
 def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
     """From `[*shape, ...]` to `[*source.shape, ...]`, with zeros where not `valid`.
@@ -53,7 +54,7 @@ def take_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: ja
     return mask(valid, jax.tree.map(take, tree))
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 @on_any_mesh
 def put_rows(tree: PyTree, shape: tuple[int, ...], source: jax.Array, valid: jax.Array) -> PyTree:
     """The reverse of `take_rows`. Rows that were not taken come back zero."""

@@ -108,10 +108,12 @@ def _require_declared(declared: PyTree, steps: Steps, name: str) -> None:
     for path, spec, leaf in beside(declared, getattr(steps, name), name):
         due, found = (bounds.canonical(spec.dtype), spec.shape), (leaf.dtype, leaf.shape[2:])
         if due != found:
-            texts = (f"{dtype}{list(shape)}" for dtype, shape in (due, found))
-            raise ValueError(mistake(f"{path} in every lane and step", *texts, fix))
+            expected, given = (f"{dtype}{list(shape)}" for dtype, shape in (due, found))
+            raise ValueError(mistake(f"{path} in every lane and step", expected, given, fix))
         if specs.is_bounded(spec):
             inside = bounds.within(spec, leaf, path)
+            if specs.is_continuous(spec):  # Rounding may overshoot a bound.
+                inside |= jnp.isclose(leaf, specs.clip(spec, leaf), rtol=1e-6, atol=1e-6)
             span = f"a value from {bounds.show(spec.minimum)} to {bounds.show(spec.maximum)}"
             _require(inside, steps, path, leaf, span, fix)
 

@@ -62,7 +62,7 @@ def checked(
         check_leading(out[name], name, shape, "terminated")
     if out["next_observation"] is not None:
         check_successors(out["observation"], out["next_observation"])
-    return out if host else out | {name: jax.tree.map(_on_device, out[name]) for name in new}
+    return out if host else out | _on_device({name: out[name] for name in new})
 
 
 def own(leaf: Any) -> Any:
@@ -144,9 +144,12 @@ def _leaf(value: Any, name: str, convert: Any = as_array) -> Any:
     return value if isinstance(value, jax.ShapeDtypeStruct) else convert(value, name)
 
 
-def _on_device(leaf: Any) -> Any:
-    # A copy, because environments reuse their NumPy buffers.
-    return jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
+def _on_device(tree: PyTree) -> PyTree:
+    """NumPy's arrays are copied, because environments reuse their buffers."""
+    leaves, structure = jax.tree.flatten(tree)
+    copies = {i: x.copy() for i, x in enumerate(leaves) if isinstance(x, np.ndarray)}
+    moved = jax.device_put(copies) if copies else {}
+    return jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(leaves)])
 
 
 def _full_like(flags: Any, value: bool) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array, as_bounded, as_real, namespace, sum_dtype
 from jaxagents._core.checks import check_leading, check_shape, same_structure
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.pytrees import pytree
@@ -25,6 +26,7 @@ from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.history.fields import as_columns
 
 
+@compiled("axis_name")
 def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> PyTree:
     """The mean of each leaf over the axes of `valid`, which lead it; zero if no row is valid.
 
@@ -35,6 +37,7 @@ def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> P
     return _mean(x, valid, valid.ndim, axis_name)
 
 
+@compiled("axis_name")
 def standardize(
     x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
 ) -> PyTree:
@@ -56,6 +59,11 @@ def standardize(
 def is_sound(x: jax.Array) -> jax.Array:
     """Which numbers a variance can take in: those whose squares are finite."""
     return jnp.isfinite(jnp.square(x))
+
+
+def as_clip(clip: Any, name: str) -> Any:
+    check_shape(clip, name, (), "any one number")
+    return as_bounded(clip, name, 0, math.inf, "To clip nothing, pass None.")
 
 
 def _as_floats(x: PyTree, name: str = "x") -> PyTree:
@@ -186,6 +194,7 @@ class RunningMoments:
         count = jnp.zeros((), sum_dtype(*jax.tree.leaves(mean)))
         return cls(Sum.of(count), Sum.of(mean), Sum.of(jax.tree.map(jnp.ones_like, mean)))
 
+    @compiled("axis_name")
     def update(
         self, x: PyTree, valid: ArrayLike | None = None, *, axis_name: Hashable = None
     ) -> RunningMoments:
@@ -203,6 +212,7 @@ class RunningMoments:
         mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, rank, axis_name)
         return _merged(old, _total(jnp.asarray(flags, np.int32), rank, axis_name), mean, variance)
 
+    @compiled(clip=as_clip)
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
         """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size.
 
@@ -257,8 +267,7 @@ def clipped(x: jax.Array, clip: Any) -> jax.Array:
     """`x` within `[-clip, clip]`. A negative `clip` is refused, or gives NaN if it is traced."""
     if clip is None:
         return x
-    check_shape(clip, "clip", (), "any one number")
-    clip = as_bounded(clip, "clip", 0, math.inf, "To clip nothing, pass None.")
+    clip = as_clip(clip, "clip")
     limit = jnp.where(clip < 0, jnp.nan, jnp.asarray(clip, x.dtype))
     return jnp.clip(x, -limit, limit)
 

@@ -16,6 +16,7 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_arrays, namespace
 from jaxagents._core.checks import check_leading, check_like
 from jaxagents._core.chunks import build
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread, where
@@ -191,14 +192,16 @@ class Steps:
     def is_first(self) -> jax.Array:
         """The true start of each episode: as given, or else derived from the other flags."""
         given = vars(self)["is_first"]
-        return jnp.asarray(flags_of(self).with_is_first().is_first) if given is None else given
+        return jnp.asarray(_derived_is_first(flags_of(self))) if given is None else given
 
     @property
+    @compiled(keeps_numpy=True)
     def interrupted(self) -> jax.Array:
         """The last row of each run that did not terminate."""
         return jnp.asarray(flags_of(self).interrupted)
 
     @property
+    @compiled(keeps_numpy=True)
     def ends(self) -> Ends:
         """A target's `terminated`, `truncated` and `valid`, where `truncated` is `interrupted`.
 
@@ -215,16 +218,19 @@ class Steps:
         return Ends(terminated=terminated, truncated=truncated, valid=valid)
 
     @property
+    @compiled(keeps_numpy=True)
     def starts(self) -> jax.Array:
         """The first row of each run, even one that begins in mid-episode, unlike `is_first`."""
         return flags_of(self).starts
 
     @property
+    @compiled(keeps_numpy=True)
     def position(self) -> jax.Array:
         """Each row's index within its run; zero for an invalid row."""
         return jnp.asarray(runs.positions(self.valid, flags_of(self).goes_on))
 
     @property
+    @compiled(keeps_numpy=True)
     def episode_index(self) -> jax.Array:
         """Each row's run, numbered from 0 lane after lane; -1 for an invalid row.
 
@@ -253,10 +259,11 @@ class Steps:
         time, lanes = _time_and_lanes(index, self.shape)
         steps = from_fields(fields_of(self))  # A slice of `Lanes` is plain steps.
         if time != _ALL:
-            # Derived from the slice alone, `is_first` would mark its first row as a true start.
-            steps = jax.tree.map(lambda x: x[time], store_is_first(steps))
+            rows = range(self.shape[0])[time]
+            steps = _take_time(steps, rows.start, len(rows))
         return steps if lanes is _ALL else _take_lanes(steps, lanes)
 
+    @compiled()
     def flatten(self) -> Steps:
         """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
         steps, size = with_ends_marked(checked_steps(self)), math.prod(self.shape)
@@ -273,13 +280,7 @@ class Steps:
         if self.next_observation is not None:
             return self
         steps = checked_steps(self, _is_on_host(self))
-        flags = flags_of(steps)
-        changes = {
-            "next_observation": _successors(steps.observation, flags),
-            "is_first": flags.with_is_first().is_first,
-            "valid": flags.valid & ~flags.interrupted,
-        }
-        return self._unchecked(vars(self) | changes)
+        return self._unchecked(vars(self) | _successors(steps.observation, flags_of(steps)))
 
     def episode(self, index: int) -> Steps:
         """The `[T]` steps of the run whose `episode_index` is `index`. Host only.
@@ -454,10 +455,32 @@ def _time_and_lanes(index: Any, shape: tuple[int, ...]) -> tuple[slice, Any]:
     return time, lanes
 
 
+@compiled(keeps_numpy=True)
+def _derived_is_first(flags: Flags) -> Any:
+    return flags.with_is_first().is_first
+
+
+@compiled("size", keeps_numpy=True)
+def _take_time(steps: Steps, start: Any, size: int) -> Steps:
+    """A `start` that is traced lets one program serve every slice of this size."""
+
+    def take(x: Any) -> Any:
+        is_known = isinstance(start, int)
+        return x[start : start + size] if is_known else jax.lax.dynamic_slice_in_dim(x, start, size)
+
+    # Derived from the slice alone, `is_first` would mark its first row as a true start.
+    return jax.tree.map(take, store_is_first(steps))
+
+
+@compiled(keeps_numpy=True)
+def _columns(steps: Steps, lanes: Any) -> Steps:
+    return jax.tree.map(lambda x: x[:, lanes], steps)
+
+
 def _take_lanes(steps: Steps, lanes: Any) -> Steps:
     """`x[:, lanes]` for each leaf."""
     if isinstance(lanes, slice):
-        return jax.tree.map(lambda x: x[:, lanes], steps)
+        return _columns(steps, lanes)
     expected = "a slice, an int, a vector of ints, or a flag a lane"
     if lanes is None or lanes is Ellipsis:
         raise TypeError(mistake("lanes", expected, lanes))
@@ -477,11 +500,12 @@ def _take_lanes(steps: Steps, lanes: Any) -> Steps:
     lanes = np.asarray(lanes, np.int64)
     if (outside := lanes[(lanes < -num_lanes) | (lanes >= num_lanes)]).size:
         raise ValueError(mistake("lanes", f"numbers of the {num_lanes} lanes", outside[0]))
-    return jax.tree.map(lambda x: x[:, lanes], steps)
+    return _columns(steps, lanes if _is_on_host(steps) else jax.device_put(lanes))
 
 
-def _successors(observation: PyTree, flags: Flags) -> PyTree:
-    """The next row's observation within a run. A terminated row has its own, and the rest zeros."""
+@compiled(keeps_numpy=True)
+def _successors(observation: PyTree, flags: Flags) -> Fields:
+    """The fields that `with_successors` changes."""
     goes_on, ended = flags.goes_on, flags.valid & flags.terminated
 
     def leaf(x: Any) -> Any:
@@ -493,7 +517,8 @@ def _successors(observation: PyTree, flags: Flags) -> PyTree:
             return build(x, len(x), stretch)
         return where(goes_on, jnp.roll(x, -1, axis=0), mask(ended, x))
 
-    return jax.tree.map(leaf, observation)
+    changes = {"is_first": _derived_is_first(flags), "valid": flags.valid & ~flags.interrupted}
+    return changes | {"next_observation": jax.tree.map(leaf, observation)}
 
 
 def _end_to_end(episodes: list[Steps], capacity: int | None) -> Steps:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, static_int, static_shape
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread
 from jaxagents._core.runs import Flags, preceding
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents.history.moments import RunningMoments, Sum, clipped, is_sound, masked_mean
+from jaxagents.history.moments import RunningMoments, Sum, as_clip, clipped, is_sound, masked_mean
 from jaxagents.history.steps import Steps, flags_of, in_lanes
 from jaxagents.history.windows import as_discount
 from jaxagents.targets.recurrence import Link, solve
@@ -73,6 +74,7 @@ class EpisodeTracker:
         returns = _no_totals(num_lanes, reward_shape)
         return cls(returns, jnp.zeros(num_lanes, jnp.int32), jnp.zeros(num_lanes, bool))
 
+    @compiled()
     def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
         """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
         rows = _checked_rows(self._returns, steps)
@@ -138,6 +140,7 @@ class ReturnScaler:
         returns = _no_totals(num_lanes, reward_shape)
         return cls(RunningMoments.init(jnp.zeros(returns.value.shape[1:], float)), returns)
 
+    @compiled("axis_name", discount=as_discount, clip=as_clip)
     def update(
         self,
         steps: Steps,

@@ -10,6 +10,7 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_fraction, sum_dtype
 from jaxagents._core.devices import dispatch, on_any_mesh
 from jaxagents._core.draws import as_key, uniform_below
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import check_choice, mistake, static_int
 from jaxagents._core.flags import holds_nan
 from jaxagents._core.rows import mask, spread, take_rows
@@ -19,6 +20,16 @@ from jaxagents.history.steps import Steps, flags_of, in_lanes, with_flags
 Pad = Literal["zeros", "edge"]
 
 
+def as_discount(discount: ArrayLike, name: str = "discount") -> Any:
+    """One number in [0, 1]."""
+    checked = as_fraction(discount, name)
+    if not isinstance(checked, float) and checked.ndim:
+        fix = "Use jax.vmap for several. For one a step, use a target such as discounted_returns."
+        raise ValueError(mistake(name, "a scalar", f"shape {checked.shape}", fix))
+    return checked
+
+
+@compiled("num_windows", "length", "before")
 def sample_windows(
     key: jax.Array, steps: Steps, *, num_windows: int, length: int, before: int = 0
 ) -> Steps:
@@ -69,6 +80,7 @@ def _look_up(seen: jax.Array, ranks: jax.Array) -> jax.Array:
     return jnp.zeros_like(seen).at[rank].set(rows, mode="drop")[ranks]
 
 
+@compiled("before", discount=as_discount)
 def n_step_transition(
     windows: Steps, discount: ArrayLike, *, before: int = 0
 ) -> tuple[jax.Array, jax.Array, PyTree]:
@@ -92,15 +104,6 @@ def n_step_transition(
         raise ValueError(mistake("before", f"less than the {len(rows.reward)} rows", before))
     folded = _fold(jax.tree.map(lambda x: x[before:], rows), weight)
     return folded if len(windows.shape) == 2 else jax.tree.map(lambda x: x[0], folded)
-
-
-def as_discount(discount: ArrayLike, name: str = "discount") -> Any:
-    """One number in [0, 1]."""
-    checked = as_fraction(discount, name)
-    if not isinstance(checked, float) and checked.ndim:
-        fix = "Use jax.vmap for several. For one a step, use a target such as discounted_returns."
-        raise ValueError(mistake(name, "a scalar", f"shape {checked.shape}", fix))
-    return checked
 
 
 @jax.jit

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core.checks import check_shape
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, static_int
 from jaxagents._core.flags import checked_flags
 from jaxagents._core.types import ArrayLike
 
 
+@compiled("memory", "window")
 def attention_mask(
     is_first: ArrayLike,
     *,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
 from jaxagents._core.devices import on_any_mesh
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.flags import checked_flags
 from jaxagents._core.rows import mask, where
@@ -61,11 +62,13 @@ class FrameStack:
         object.__setattr__(self, "size", static_int(self.size, "size", 1))
         check_pad(self.pad)
 
+    @compiled("self")
     def init(self, timestep: Seen) -> PyTree:
         """The frames before `timestep` is pushed: padding alone."""
         observation, _, valid = _read(timestep)
         return self._padding(observation, valid)
 
+    @compiled("self")
     def push(self, frames: PyTree, timestep: Seen) -> PyTree:
         """The frames that end in this observation. An invalid lane adds none."""
         observation, is_first, valid = _read(timestep)
@@ -73,6 +76,7 @@ class FrameStack:
         frames = where(is_first, self._padding(observation, valid), frames)
         return where(valid, _shifted(frames, observation, valid.ndim), frames)
 
+    @compiled("self")
     def apply(self, frames: PyTree, steps: Steps) -> Steps:
         """`steps` with both observations stacked, `[T, B, size, ...]`, and zero where invalid.
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jaxagents._core import runs
 from jaxagents._core.arrays import as_real
 from jaxagents._core.checks import check_leading, check_shape
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.rows import mask, spread, where
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents._core.unstable import vary_alike
-from jaxagents.history.steps import Steps, flags_of, in_lanes
+from jaxagents.history.steps import Steps, checked_steps, flags_of, with_lane_axis
 
 _CHUNKS = 32  # The critic sees this share of each lane's rows at a time.
 # Rows move only within their own lane, so sharded lanes exchange nothing.
@@ -45,13 +46,14 @@ def successor_values(
     >>> successor_values(lambda seen: 10.0 * seen, steps, [10.0, 20.0, 70.0]).tolist()
     [20.0, 30.0, 0.0]
     """
-    lanes, values = in_lanes(steps), jnp.asarray(as_real(values, "values"))
+    lanes = with_lane_axis(checked_steps(steps, host=True))
+    values = as_real(values, "values")
     check_leading(values, "values", steps.shape, "the steps")
     if lanes.next_observation is None:
         fix = "Collectors give one. For a log, see Steps.from_flat and steps.with_successors."
         raise ValueError(mistake("steps", "a next_observation", None, fix))
     if not values.size:
-        return values
+        return jnp.asarray(values)
     size, flags = -(-steps.shape[0] // _CHUNKS), flags_of(lanes)
     rows, most, found = _plan(flags, values, len(steps.shape), size)
     shape = (size * lanes.shape[1], *found.shape[2:])
@@ -98,8 +100,8 @@ def _with_chunk(found: jax.Array, start: Any, new: jax.Array, size: int) -> jax.
     return jax.lax.dynamic_update_slice_in_dim(found, jnp.swapaxes(new, 0, 1), start, 0)
 
 
-@jax.jit
-def _merged(flags: runs.Flags, values: jax.Array, found: jax.Array) -> jax.Array:
+@jit
+def _merged(flags: runs.Flags, values: Any, found: jax.Array) -> jax.Array:
     ranks = jnp.maximum(jnp.cumsum(flags.interrupted, 0, jnp.int32) - 1, 0)
     known = runs.following(values.reshape(len(values), *found.shape[1:]))
     merged = where(flags.interrupted, _take(found, ranks), mask(flags.goes_on, known))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, named_leaves, static_int, static_shape
 from jaxagents._core.pytrees import serializable
 from jaxagents._core.types import Tree
@@ -25,6 +26,7 @@ class _BatchShape(tuple[int, ...]):
     __slots__ = ()
 
 
+@compiled("batch_dims")
 def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
     """Merges the first `batch_dims` axes of every leaf into one, in row-major order.
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxagents._core.arrays import as_array, as_arrays
 from jaxagents._core.draws import as_key
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int, warn
 from jaxagents._core.runs import Flags
 from jaxagents._core.types import ArrayLike, PyTree
@@ -363,7 +364,7 @@ def _on_device(state: ReplayState) -> ReplayState:
     return jax.tree.map(jnp.asarray, state)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _add(
     buffer: ReplayBuffer, state: ReplayState, steps: Steps, priorities: Any, lanes: Any
 ) -> ReplayState:
@@ -383,11 +384,11 @@ def _load(buffer: ReplayBuffer, steps: Steps) -> ReplayState:
 
 
 # These two return only what changes, since an eager call copies whatever it returns.
-@partial(jax.jit, static_argnums=3)
-def _new_priorities(state: ReplayState, handles: Handles, priorities: Any, exponent: float) -> Any:
+@partial(jit, static_argnums=3)
+def _new_priorities(state: ReplayState, handles: Handles, priorities: Any, exponent: Any) -> Any:
     return edits.new_priorities(_on_device(state), handles, priorities, exponent)
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(jit, static_argnums=3)
 def _new_extras(state: ReplayState, handles: Handles, extras: PyTree, before: int) -> PyTree:
     return edits.new_extras(_on_device(state), handles, extras, before)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.draws import as_key
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import fail_if, is_traced, mistake, named_leaves, require_concrete
 from jaxagents._core.flags import as_flags, checked_flags
 from jaxagents._core.types import Array, PyTree
@@ -88,13 +89,18 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
             fix = "Allow an action in every row, padding included, or pass check=False."
             empty = (~allowed.any(-1)).sum()
             fail_if(empty > 0, lambda n: mistake(path, "0 rows that allow nothing", n, fix), empty)
-        # Draw n below the number of allowed columns, then find the nth allowed one.
-        seen = jnp.cumsum(allowed, axis=-1, dtype=jnp.int32)
-        pick = jax.random.randint(next(keys), seen.shape[:-1], 0, seen[..., -1], jnp.int32)
-        column = jnp.argmax(seen > pick[..., None], axis=-1).astype(dtype)
-        return column + bounds.with_rank(low, column.ndim)
+        return _one_allowed(next(keys), allowed, low)
 
     return nests.map_beside(draw, spec, masks, "mask")
+
+
+@jit
+def _one_allowed(key: jax.Array, allowed: Array, low: Array) -> jax.Array:
+    """Draws n below the number of allowed columns, and then finds the nth allowed one."""
+    seen = jnp.cumsum(allowed, axis=-1, dtype=jnp.int32)
+    pick = jax.random.randint(key, seen.shape[:-1], 0, seen[..., -1], jnp.int32)
+    column = jnp.argmax(seen > pick[..., None], axis=-1).astype(low.dtype)
+    return column + jnp.broadcast_to(low, column.shape)
 
 
 def read_mask(spec: PyTree, mask: PyTree, *, check: bool = True, fill: bool = True) -> PyTree:

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core.arrays import as_real
+from jaxagents._core.eager import compiled
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.types import PyTree
 from jaxagents.specs import bounds
-from jaxagents.specs.nests import is_bounded, map_beside, outer_rank
+from jaxagents.specs.nests import is_bounded, is_spec, map_beside, outer_rank
 
 
+@compiled()
 def clip(spec: PyTree, values: PyTree) -> PyTree:
     """Moves each value to the nearest one within its bounds, in the spec's canonical dtype.
 
@@ -26,6 +28,7 @@ def clip(spec: PyTree, values: PyTree) -> PyTree:
     return map_beside(_clip, spec, values)
 
 
+@compiled()
 def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
     """Maps each leaf's bounds onto [-1, 1]: `2 * (x - minimum) / (maximum - minimum) - 1`.
 
@@ -48,6 +51,13 @@ def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
     return map_beside(scale, spec, values)
 
 
+def _unless_rounded(spec: PyTree, name: str) -> PyTree:
+    """A NaN is refused where it would be rounded, which takes a look at the values."""
+    is_rounded = any(bounds.is_whole(leaf.dtype) for leaf in jax.tree.leaves(spec, is_spec))
+    return NotImplemented if is_rounded else spec
+
+
+@compiled(spec=_unless_rounded)
 def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
     """Maps [-1, 1] onto each leaf's bounds, in the spec's canonical dtype.
 

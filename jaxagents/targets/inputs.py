@@ -13,6 +13,7 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_bounded, as_real, sum_dtype
 from jaxagents._core.checks import check_shape
 from jaxagents._core.devices import Method, check_method
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import is_traced, mistake
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.rows import mask, spread
@@ -98,14 +99,14 @@ def _check_flags(flags: Any, name: str, shape: tuple[int, ...]) -> None:
         raise ValueError(mistake(name, expected, flags.shape, "Give it both time and lanes."))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jit, static_argnums=(0, 1, 2, 3))
 def _evaluate(
     equation: Callable[..., Any],
     static: tuple[Any, ...],
     stop_gradient: bool,
     method: Method,
     numbers: dict[str, jax.Array],
-    flags: dict[str, jax.Array],
+    flags: dict[str, Any],
     wrong: jax.Array | None,
 ) -> Any:
     # Under `jax.disable_jit`, the arguments arrive as NumPy arrays and Python floats.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxagents._core.arrays import as_arrays
 from jaxagents._core.devices import dispatch
 from jaxagents._core.draws import as_key, uniform_below
+from jaxagents._core.eager import compiled, jit
 from jaxagents._core.errors import mistake, named_leaves, static_int
 from jaxagents._core.types import Array, PyTree
 from jaxagents._core.unstable import mapped_in_turn, vary_alike
@@ -73,6 +74,7 @@ def minibatches(
 def minibatches(
     key: Array, tree: Array | Arrays, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
 ) -> Arrays: ...
+@compiled("num_minibatches", "axis", "batch_dims")
 def minibatches(
     key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
 ) -> PyTree:
@@ -107,7 +109,7 @@ def minibatches(
     return _minibatches(key, tree, size, count, _axis_of_each_leaf(axis, tree), batch_dims)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jit, static_argnums=(2, 3, 4, 5))
 def _minibatches(
     key: jax.Array, tree: PyTree, size: int, count: int, axes: tuple[int, ...], batch_dims: int
 ) -> PyTree:
