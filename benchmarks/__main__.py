@@ -10,7 +10,7 @@ from benchmarks.timing import can_run, table
 
 NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "goals", "replay_memory", "ppo"]
 NAMES += ["craftax", "resets", "host_step", "host_jit", "pool", "mujoco_ppo", "sac"]
-NAMES += ["offline", "shares"]
+NAMES += ["offline", "shares", "running", "surface"]
 # What our own side of a workload needs. Each workload asks for its peers itself.
 NEEDS = {
     "ppo": ["gymnax", "matplotlib", "tqdm"],

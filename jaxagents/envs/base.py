@@ -75,7 +75,7 @@ serialization.register_serialization_state(_HiddenLeaf, lambda _: {}, lambda emp
 
 def _hide_empty(tree: PyTree, lanes: tuple[int, ...]) -> PyTree:
     def is_empty(x: Any) -> bool:
-        return hasattr(x, "dtype") and 0 in (getattr(x, "shape", None) or ())
+        return 0 in (getattr(x, "shape", None) or ()) and hasattr(x, "dtype")
 
     def hide(x: Any) -> _HiddenLeaf:
         has_lanes = x.shape[: len(lanes)] == lanes

@@ -186,4 +186,5 @@ def _is_published(core: Any) -> bool:
     """Whether its class is that of an installed suite."""
     lane = all_layers(getattr(core, "envs", [core])[0])[-1]
     file = getattr(inspect.getmodule(type(lane)), "__file__", "")
-    return "-packages" in file and not is_a(lane, "jaxagents", "Env")
+    is_installed = "-packages" in file or is_a(lane, "envpool", "EnvPoolMixin")
+    return is_installed and not is_a(lane, "jaxagents", "Env")

@@ -37,9 +37,12 @@ class Carried:
     """The caller's `policy_state` as flat `leaves`. A program returns only those it changes."""
 
     def __init__(self, policy_state: PyTree) -> None:
-        plain, self._objects = split(policy_state)
-        self.hold(own_arrays(plain, "policy_state"))
-        self._before = self.plain if self._objects else None
+        self.leaves, self.structure = jax.tree_util.tree_flatten(policy_state, is_nnx)
+        self._before = None
+        if not all(isinstance(leaf, jax.Array) for leaf in self.leaves):
+            plain, self._objects = split(policy_state)
+            self.hold(own_arrays(plain, "policy_state"))
+            self._before = self.plain if self._objects else None
 
     def hold(self, plain: PyTree) -> None:
         leaves, self.structure = jax.tree.flatten(plain)

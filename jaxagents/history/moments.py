@@ -34,7 +34,7 @@ def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> P
     1.5
     """
     x, valid = _rows(x, valid)
-    return _mean(x, valid, valid.ndim, axis_name)
+    return _mean(mask(valid, x), valid, valid.ndim, axis_name)
 
 
 @compiled("axis_name")
@@ -86,25 +86,33 @@ def _total(x: jax.Array, rank: int, axis_name: Hashable) -> jax.Array:
 
 
 def _mean(x: PyTree, valid: Any, rank: int, axis_name: Hashable) -> PyTree:
-    """The mean over `rank` axes. `valid` has a flag for each row, or for each number of `x`."""
+    """The mean over `rank` axes of an `x` that is zero where not `valid`.
+
+    `valid` has a flag for each row, or for each number.
+    """
     count = jnp.maximum(_total(jnp.asarray(valid, np.int32), rank, axis_name), 1)
-    totals = jax.tree.map(lambda leaf: _total(leaf, rank, axis_name), mask(valid, x))
+    totals = jax.tree.map(lambda leaf: _total(leaf, rank, axis_name), x)
     return jax.tree.map(lambda total: total / count.astype(total.dtype), totals)
 
 
 def _batch_moments(x: PyTree, valid: Any, rank: int, axis_name: Hashable) -> tuple[PyTree, ...]:
-    """The mean of the valid rows, the rows less that mean, and their variance."""
+    """The mean of the valid rows, the rows less that mean, and their variance.
 
-    def centre(rows: PyTree) -> tuple[PyTree, PyTree]:
-        mean = _mean(rows, valid, rank, axis_name)
-        centred = jax.tree.map(lambda a, m: a - jnp.broadcast_to(m, a.shape), rows, mean)
-        return mean, mask(valid, centred)
+    The `residue` is the first mean's rounding, which would blow a constant up to +-1.
+    """
 
-    # The second pass removes the first one's rounding, which would blow a constant up to +-1.
-    rough, centred = centre(x)
-    residue, centred = centre(centred)
-    variance = _mean(jax.tree.map(jnp.square, centred), valid, rank, axis_name)
-    return jax.tree.map(jnp.add, rough, residue), centred, variance
+    def less(rows: PyTree, mean: PyTree) -> PyTree:
+        return mask(valid, jax.tree.map(lambda a, m: a - jnp.broadcast_to(m, a.shape), rows, mean))
+
+    def variance(squares: jax.Array, residue: jax.Array) -> jax.Array:
+        is_constant = squares <= jnp.square(residue) * (1 + 1e-5)
+        return jnp.where(is_constant, 0, squares - jnp.square(residue))
+
+    rough = _mean(mask(valid, x), valid, rank, axis_name)
+    centred = less(x, rough)
+    residue, squares = _mean((centred, jax.tree.map(jnp.square, centred)), valid, rank, axis_name)
+    mean = jax.tree.map(jnp.add, rough, residue)
+    return mean, less(centred, residue), jax.tree.map(variance, squares, residue)
 
 
 def _over_deviation(centred: jax.Array, variance: jax.Array, epsilon: float) -> jax.Array:
@@ -208,7 +216,7 @@ class RunningMoments:
         check_shape(flags, "valid", batch, "the batch axes of x")
         rank = len(batch)
         for leaf in jax.tree.leaves(x):
-            flags = flags & is_sound(leaf).all(tuple(range(rank, leaf.ndim)))
+            flags = flags & jnp.isfinite(jnp.square(leaf).sum(tuple(range(rank, leaf.ndim))))
         mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, rank, axis_name)
         return _merged(old, _total(jnp.asarray(flags, np.int32), rank, axis_name), mean, variance)
 

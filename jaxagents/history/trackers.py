@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxagents._core.devices import dispatch
 from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, static_int, static_shape
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread
 from jaxagents._core.runs import Flags, preceding
-from jaxagents._core.types import ArrayLike, PyTree
+from jaxagents._core.types import ArrayLike
+from jaxagents._core.unstable import vary_alike
 from jaxagents.history.moments import RunningMoments, Sum, as_clip, clipped, is_sound, masked_mean
 from jaxagents.history.steps import Steps, flags_of, in_lanes
 from jaxagents.history.windows import as_discount
-from jaxagents.targets.recurrence import Link, solve
+from jaxagents.targets.recurrence import Link, in_parallel
 
 
 class Episodes(NamedTuple):
@@ -94,21 +96,24 @@ def _track(
     starts = after_end if is_first is None else is_first
     afresh = after_end | starts
 
-    carried = _carried_into(afresh, before)
-    returns = carried._returns.add(_running_sum(reward, afresh))
-    # One running sum holds the length and whether the start was seen, which saves a second solve:
+    returns, carried = _running_sum(before._returns, reward, afresh)
+    # One running sum holds the length and whether the start was seen, which saves a second:
     # each step adds 2, and the start adds 1.
-    counts = _running_sum(2 * valid.astype(jnp.uint32) + starts.astype(jnp.uint32), afresh)
-    lengths = carried._lengths + (counts // 2).astype(jnp.int32)
-    seen_start = carried._seen_start | (counts % 2 == 1)
+    counts, _ = _running_sum(
+        Sum.of(_counts(before._lengths, before._seen_start)), _counts(valid, starts), afresh
+    )
+    lengths, seen_start = (counts // 2).astype(jnp.int32), counts % 2 == 1
 
-    last = jax.tree.map(itemgetter(-1), EpisodeTracker(returns, lengths, seen_start))
-    after = mask(~ends[-1], last)
+    after = mask(~ends[-1], EpisodeTracker(carried, lengths[-1], seen_start[-1]))
     if is_first is None:
         # With no flag for starts, a lane that had no episode under way starts at its first step.
         seen_start |= (before._lengths == 0)[None] & (lengths > 0)
         after = dataclasses.replace(after, _seen_start=seen_start[-1] | ends[-1])
-    return after, mask(ends & seen_start, Episodes(returns.value, lengths, ends))
+    return after, mask(ends & seen_start, Episodes(returns, lengths, ends))
+
+
+def _counts(steps: jax.Array, starts: jax.Array) -> jax.Array:
+    return 2 * steps.astype(jnp.uint32) + starts.astype(jnp.uint32)
 
 
 @pytree
@@ -182,10 +187,8 @@ def _running_returns(before: Sum, reward: Any, decay: Any, flags: Flags) -> tupl
     afresh = jnp.pad(flags.valid & flags.done, [(1, 0), (0, 0)])
     if flags.is_first is not None:
         afresh |= jnp.pad(flags.is_first, [(0, 1), (0, 0)])
-    # `G - carried` follows the same recurrence, and is small enough to keep each reward's digits.
-    carried = _carried_into(afresh, before)
-    returns = carried.add(_running_sum(reward + (decay - 1) * carried.value, afresh, decay))
-    return returns.value[:-1], jax.tree.map(lambda x: x[-1], returns)
+    returns, carried = _running_sum(before, reward, afresh, decay)
+    return returns[:-1], carried
 
 
 def _no_totals(num_lanes: int, reward_shape: Sequence[int]) -> Sum:
@@ -204,19 +207,36 @@ def _checked_rows(totals: Sum, steps: Steps) -> Steps:
     return rows
 
 
-def _carried_into(afresh: jax.Array, before: PyTree) -> PyTree:
-    """`[T, B, ...]`: each lane's `before`, in the rows until it starts `afresh`, and then zeros."""
+def _running_sum(before: Sum, x: jax.Array, afresh: jax.Array, decay: Any = None) -> Any:
+    """Each `y[t] = decay * y[t - 1] + x[t]`, and the last as a `Sum`.
+
+    It goes on from `before`, and starts from zero wherever `afresh`. Both methods keep digits that
+    a plain sum loses: added one by one, a million float32s are off by 1%.
+    """
+    return dispatch("auto", _compensated, _in_blocks, *vary_alike((before, x, afresh, decay)))
+
+
+def _gain(total: Sum, x: jax.Array, decay: Any) -> jax.Array:
+    return x if decay is None else x + (decay - 1) * total.value
+
+
+def _compensated(before: Sum, x: jax.Array, afresh: jax.Array, decay: Any) -> Any:
+    def step(total: Sum, row: Any) -> tuple[Sum, jax.Array]:
+        x, goes_on, decay = row
+        total = mask(goes_on, total)
+        total = total.add(_gain(total, x, decay))
+        return total, total.value
+
+    return jax.lax.scan(step, before, (x, ~afresh, decay))[::-1]
+
+
+def _in_blocks(before: Sum, x: jax.Array, afresh: jax.Array, decay: Any) -> Any:
     time = jnp.arange(len(afresh))[:, None]
     carries_on = time < jnp.where(afresh, time, len(afresh)).min(0, keepdims=True)
-    return mask(carries_on, jax.tree.map(lambda x: x[None], before))
-
-
-def _running_sum(x: jax.Array, afresh: jax.Array, decay: Any = 1) -> jax.Array:
-    """`y[t] = decay * y[t - 1] + x[t]`, from zero in the first row and wherever `afresh`."""
+    carried = mask(carries_on, jax.tree.map(lambda x: x[None], before))
+    # `y - carried` follows the same recurrence, and is small enough to keep each term's digits.
     goes_on = spread(~afresh & preceding(jnp.ones_like(afresh), False), x.shape)
-    link = Link(x, jnp.asarray(decay, x.dtype), goes_on)
-    if x.shape[1:] == (1,):  # XLA vectorises the last axis, so drop it if its size is 1.
-        link = link.map(jnp.ravel)
-    # The solver runs backwards, so the rows are reversed. Its parallel method adds in blocks,
-    # which keeps digits: added one by one, a million float32s are off by 1%.
-    return solve(link.map(lambda rows: rows[::-1]), "parallel")[::-1].reshape(x.shape)
+    factor = jnp.ones((), x.dtype) if decay is None else decay
+    link = Link(_gain(carried, x, decay), factor, goes_on)
+    totals = carried.add(in_parallel(link.map(lambda rows: rows[::-1]))[::-1])
+    return totals.value, jax.tree.map(itemgetter(-1), totals)

@@ -54,7 +54,7 @@ def solve(link: Link, method: Method) -> jax.Array:
         return term
 
     def backward(link: Link) -> jax.Array:
-        return dispatch(method, _sequential, _parallel, link)
+        return dispatch(method, _sequential, in_parallel, link)
 
     def transposed(_: object, term: jax.Array) -> jax.Array:
         forward = Link(term, preceding(decay) if decay.ndim else decay, preceding(goes_on, False))
@@ -125,7 +125,7 @@ def _side_by_side(_: int, batched: list[Link], link: Link) -> tuple[jax.Array, b
     return jax.vmap(_row_by_row, axes)(link), True
 
 
-def _parallel(link: Link) -> jax.Array:
+def in_parallel(link: Link) -> jax.Array:
     """Folds each block into one link, solves across the blocks, and then within each.
 
     That is linear work, in 15 steps for each factor of 8 in `T`. They are unrolled, so that an
@@ -145,7 +145,7 @@ def _parallel(link: Link) -> jax.Array:
 
     blocks, times = link.map(as_lanes), jnp.arange(_BLOCK - 1, dtype=jnp.uint32)
     whole, _ = lax.scan(fold, blocks.map(itemgetter(-1)), times, reverse=True, unroll=True)
-    x = _unrolled(blocks, following(_parallel(whole)))
+    x = _unrolled(blocks, following(in_parallel(whole)))
     return x.swapaxes(0, 1).reshape(count * _BLOCK, *lanes)[:length]
 
 

@@ -131,7 +131,7 @@ class HostLanes:
         """The leaves of an `Outcome` that follow its stamp."""
         env, like = self.env, self._reward
         observation, successor, reward, *ends, infos = env.step(env.actions.native(action))
-        reward = as_rewards(reward, like.shape).astype(like.dtype)
+        reward = as_rewards(reward, like.shape).astype(like.dtype, copy=False)
         filler: Sequence[np.ndarray] = ()
         if env.has_filler:
             _, self._next_filler = filler = env.filler(self._next_filler, *ends)
