@@ -51,6 +51,11 @@ def to_numpy(value: Any, name: str) -> np.ndarray:
         raise TypeError(mistake(name, "an array", found, fix)) from error
 
 
+def to_jax(x: Array) -> jax.Array:
+    """JAX may share a NumPy array's memory, which its owner may refill. This copies it first."""
+    return x if isinstance(x, jax.Array) else jax.device_put(np.array(x))
+
+
 def _is_ready(value: Any) -> bool:
     return value.dtype in _NATIVE if type(value) is np.ndarray else isinstance(value, jax.Array)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxagents._core.arrays import as_arrays, as_real, sum_dtype
 from jaxagents._core.checks import check_shape, same_structure
 from jaxagents._core.devices import Method, check_method, on_any_mesh
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import is_traced, mistake, require_concrete
 from jaxagents._core.pytrees import STATIC, pytree
 from jaxagents._core.rows import mask, put_rows, spread, take_rows
@@ -246,7 +247,7 @@ def _names(features: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(name for name in FEATURES if name in names)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jit, static_argnums=(4, 5))
 @on_any_mesh
 def _pack(
     steps: Steps,

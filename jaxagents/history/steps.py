@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxagents._core import runs
-from jaxagents._core.arrays import as_array, as_arrays, namespace
+from jaxagents._core.arrays import as_array, as_arrays, namespace, to_jax
 from jaxagents._core.checks import check_leading, check_like
 from jaxagents._core.chunks import build
 from jaxagents._core.eager import compiled
@@ -213,7 +213,7 @@ class Steps:
         # A target refuses [T] flags beside [T, agents] rewards, whose agents might be lanes.
         shape = self.reward.shape if len(self.shape) == 1 else self.shape
         terminated, truncated, valid = (
-            spread(jnp.asarray(x), shape) for x in (self.terminated, self.interrupted, self.valid)
+            spread(to_jax(x), shape) for x in (self.terminated, self.interrupted, self.valid)
         )
         return Ends(terminated=terminated, truncated=truncated, valid=valid)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxagents._core.devices import dispatch
-from jaxagents._core.eager import compiled
+from jaxagents._core.eager import compiled, jit
 from jaxagents._core.errors import mistake, static_int, static_shape
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread
@@ -40,7 +40,7 @@ class Episodes(NamedTuple):
         return mean_or_nan(self.returns, self.valid)
 
 
-@jax.jit
+@jit
 def mean_or_nan(returns: jax.Array, valid: jax.Array) -> jax.Array:
     """The mean of the valid returns. With none it is NaN, since 0 would look like a score."""
     return jnp.where(valid.any(), masked_mean(returns, valid), jnp.nan)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxagents._core.arrays import as_arrays
+from jaxagents._core.arrays import as_arrays, to_jax
 from jaxagents._core.checks import check_leading
 from jaxagents._core.eager import compiled
 from jaxagents._core.errors import mistake, named_leaves, static_int, static_shape
@@ -75,7 +75,7 @@ def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
             expected = f"a first axis of {size}, to split into {shape}"
             fix = "Pass the batch_shape that was returned with this batch."
             raise ValueError(mistake(path, expected, f"shape {leaf.shape}", fix))
-    return jax.tree.map(lambda x: jnp.asarray(x).reshape(shape + x.shape[1:]), tree)
+    return jax.tree.map(lambda x: to_jax(x).reshape(shape + x.shape[1:]), tree)
 
 
 @jax.tree_util.register_static

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxagents._core.arrays import as_real
+from jaxagents._core.arrays import as_real, to_jax
 from jaxagents._core.errors import is_traced, mistake, named_leaves
 from jaxagents._core.types import Array, PyTree
 from jaxagents.specs import bounds
@@ -58,7 +58,7 @@ def _merge_inner_axes(x: Any, rank: int) -> Any:
 
 
 def _flat(x: Array, rank: int) -> jax.Array:
-    return jnp.asarray(_merge_inner_axes(x, rank), bounds.canonical(float))
+    return to_jax(_merge_inner_axes(x, rank)).astype(bounds.canonical(float))
 
 
 def _one_hot_flags(spec: PyTree, one_hot: PyTree) -> list[bool]:
@@ -108,7 +108,7 @@ def _one_hot(spec: Any, x: Array, rank: int, path: str) -> jax.Array:
     first = np.broadcast_to(bounds.widen(low), inner).ravel()
     wanted = first[element] + offsets.astype(first.dtype)
     reachable = wanted.astype(dtype) == wanted  # Without x64, some columns can never be hot.
-    rows = jnp.asarray(_merge_inner_axes(x, rank)).astype(dtype)
+    rows = to_jax(_merge_inner_axes(x, rank)).astype(dtype)
     if counts.size and np.all(counts == counts[0]):  # A broadcast is cheaper than a gather.
         table = wanted.astype(dtype).reshape(counts.size, -1)
         hot = _merge_inner_axes(rows[..., None] == bounds.with_rank(table, rank + 2), rank)

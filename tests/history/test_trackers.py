@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
+from jaxagents.history import trackers
+from jaxagents.history.moments import Sum
 from tests.oracles import random_steps
 
 update = jax.jit(ja.EpisodeTracker.update)
@@ -206,3 +208,17 @@ def test_the_scalers_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             ja.ReturnScaler.init(lanes).update(steps, discount)
+
+
+@pytest.mark.parametrize("method", [trackers._compensated, trackers._in_blocks])
+@pytest.mark.parametrize("discount", [None, 0.999])
+def test_both_platforms_sums_keep_their_digits(method, discount):
+    rng = np.random.default_rng(0)
+    x, afresh = rng.random((20_000, 3, 2), np.float32), rng.random((20_000, 3)) < [0, 0.001, 0.3]
+    decay = discount and np.full_like(x, discount)
+    expected, total = np.empty(x.shape), np.full((3, 2), 1e4)
+    for t in range(len(x)):
+        total = expected[t] = ~afresh[t, :, None] * total * np.float32(discount or 1) + x[t]
+    sums, last = jax.jit(method)(Sum.of(np.full((3, 2), 1e4, np.float32)), x, afresh, decay)
+    np.testing.assert_allclose(sums, expected, rtol=2e-4 if discount else 1e-6)
+    np.testing.assert_array_equal(last.value, sums[-1])
