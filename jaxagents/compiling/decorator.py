@@ -51,19 +51,20 @@ def function_in_tf1(*args: Any, **options: Any) -> Any:
     compiled again when it changes. A method that changes a plain owner raises `TypeError`.
     Argument numbers in `options` don't count `self`.
 
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> class Agent(nnx.Module):
-    ...     def __init__(self):
-    ...         self.total = nnx.Variable(jnp.zeros(()))
-    ...     def train(self, rewards):
-    ...         self.total[...] += rewards.sum()
-    >>> agent = Agent()
-    >>> train = function_in_tf1()(agent.train)
-    >>> for _ in range(3):
-    ...     train(jnp.ones(2))
-    >>> float(agent.total[...])
-    6.0
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> class Agent(nnx.Module):
+        ...     def __init__(self):
+        ...         self.total = nnx.Variable(jnp.zeros(()))
+        ...     def train(self, rewards):
+        ...         self.total[...] += rewards.sum()
+        >>> agent = Agent()
+        >>> train = function_in_tf1()(agent.train)
+        >>> for _ in range(3):
+        ...     train(jnp.ones(2))
+        >>> float(agent.total[...])
+        6.0
     """
     _check_options(options)
 

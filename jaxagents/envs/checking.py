@@ -45,9 +45,10 @@ def check(
         ValueError: An observation does not fit its declared spec or bounds, an observation or a
             reward is not finite, or one key gives two rollouts. It names the leaf, lane and step.
 
-    >>> import gymnasium
-    >>> check(gymnasium.make("CartPole-v1"), num_steps=200).shape
-    (200, 1)
+    Examples:
+        >>> import gymnasium
+        >>> check(gymnasium.make("CartPole-v1"), num_steps=200).shape
+        (200, 1)
     """
     on_host = is_host(env)
     collector: Any = make_collector(env, _LANES if num_envs is None and not on_host else num_envs)

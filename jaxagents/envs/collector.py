@@ -40,16 +40,17 @@ class Collector(BaseCollector):
             lanes that ended, for costly resets. `"auto"` picks. All give the same steps.
         env_params_axes: Which parts of `env_params` have an axis of lanes, as in `jax.vmap`.
 
-    >>> def reset(key, params):
-    ...     return 0, 0
-    >>> def step(key, t, action, params):
-    ...     return t + 1, t + 1, action, t == 2, False, {}
-    >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
-    >>> def policy(wages, timestep, key):
-    ...     return wages, wages, None
-    >>> wages = jax.numpy.array([1.0, 2.0])
-    >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
-    [[3.0, 6.0]]
+    Examples:
+        >>> def reset(key, params):
+        ...     return 0, 0
+        >>> def step(key, t, action, params):
+        ...     return t + 1, t + 1, action, t == 2, False, {}
+        >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
+        >>> def policy(wages, timestep, key):
+        ...     return wages, wages, None
+        >>> wages = jax.numpy.array([1.0, 2.0])
+        >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
+        [[3.0, 6.0]]
     """
 
     def __init__(

@@ -35,17 +35,18 @@ class Env:
         action_repeat: A collector's default for it.
         time_limit: By default, a collector truncates an episode once it has this many `step`s.
 
-    >>> from jaxagents.envs import make_collector
-    >>> counter = Env(
-    ...     lambda key, params: (0, 0),
-    ...     lambda key, n, action, params: (n + 1, n + 1, 1.0, n % 10 == 1, False, {}),
-    ...     specs.TensorSpec(()),
-    ... )
-    >>> collector = make_collector(counter.replace(restart=lambda key, n, _: (n + 8, n + 8)), 1)
-    >>> state = collector.init(jax.random.key(0))
-    >>> _, _, steps = collector.collect(state, lambda *_: (None, [0.0], None), None, 5)
-    >>> steps.observation[:, 0].tolist()
-    [0, 1, 10, 11, 20]
+    Examples:
+        >>> from jaxagents.envs import make_collector
+        >>> counter = Env(
+        ...     lambda key, params: (0, 0),
+        ...     lambda key, n, action, params: (n + 1, n + 1, 1.0, n % 10 == 1, False, {}),
+        ...     specs.TensorSpec(()),
+        ... )
+        >>> collector = make_collector(counter.replace(restart=lambda key, n, _: (n + 8, n + 8)), 1)
+        >>> state = collector.init(jax.random.key(0))
+        >>> _, _, steps = collector.collect(state, lambda *_: (None, [0.0], None), None, 5)
+        >>> steps.observation[:, 0].tolist()
+        [0, 1, 10, 11, 20]
     """
 
     reset: Reset

@@ -70,13 +70,14 @@ def make_collector(
         num_envs: How many lanes of a JAX environment to run. On the host, `env` says how many.
         **options: Those of `Collector`, but `resets` is `"auto"` by default.
 
-    >>> import gymnasium, jax
-    >>> collector = make_collector([gymnasium.make("CartPole-v1")], max_episode_steps=3)
-    >>> def push(state, timestep, key):
-    ...     return state, [1], None
-    >>> state, _, steps = collector.collect(collector.init(jax.random.key(0)), push, None, 4)
-    >>> steps.truncated[:, 0].tolist()
-    [False, False, True, False]
+    Examples:
+        >>> import gymnasium, jax
+        >>> collector = make_collector([gymnasium.make("CartPole-v1")], max_episode_steps=3)
+        >>> def push(state, timestep, key):
+        ...     return state, [1], None
+        >>> state, _, steps = collector.collect(collector.init(jax.random.key(0)), push, None, 4)
+        >>> steps.truncated[:, 0].tolist()
+        [False, False, True, False]
     """
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)

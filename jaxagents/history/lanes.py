@@ -78,9 +78,10 @@ def to_lanes(
         check: A run that doesn't fit is an error, which costs compiled code a host callback.
             With False, such runs are left out whole.
 
-    >>> steps = Steps.from_flat(None, None, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
-    >>> to_lanes(steps, length=3).reward.T.tolist()
-    [[2, 3, 4], [5, 6, 1]]
+    Examples:
+        >>> steps = Steps.from_flat(None, None, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
+        >>> to_lanes(steps, length=3).reward.T.tolist()
+        [[2, 3, 4], [5, 6, 1]]
     """
     return fit_into_lanes(checked_steps(steps), length, num_lanes, check)
 

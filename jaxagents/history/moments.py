@@ -30,8 +30,9 @@ from jaxagents.history.fields import as_columns
 def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> PyTree:
     """The mean of each leaf over the axes of `valid`, which lead it; zero if no row is valid.
 
-    >>> float(masked_mean(jnp.array([1.0, 2.0, jnp.nan]), [True, True, False]))
-    1.5
+    Examples:
+        >>> float(masked_mean(jnp.array([1.0, 2.0, jnp.nan]), [True, True, False]))
+        1.5
     """
     x, valid = _rows(x, valid)
     return _mean(mask(valid, x), valid, valid.ndim, axis_name)
@@ -153,9 +154,10 @@ def _lost(before: Any, amount: Any, total: Any) -> Any:
 class RunningMoments:
     """The mean and population variance of all the valid rows seen so far, for any pytree.
 
-    >>> moments = RunningMoments.init(0.0).update(jnp.array([1.0, 2.0, 3.0, 6.0]))
-    >>> float(moments.mean), float(moments.variance)
-    (3.0, 3.5)
+    Examples:
+        >>> moments = RunningMoments.init(0.0).update(jnp.array([1.0, 2.0, 3.0, 6.0]))
+        >>> float(moments.mean), float(moments.variance)
+        (3.0, 3.5)
     """
 
     _count: Sum

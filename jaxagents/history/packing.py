@@ -220,12 +220,13 @@ def pack_history(
         device: Where to pack. Host only.
         method: `"sequential"` suits CPUs, `"parallel"` accelerators; `"auto"` picks.
 
-    >>> steps = Steps.from_flat([0] * 6, [0] * 6, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
-    >>> history = pack_history(steps, 0.5)
-    >>> history.batch_sizes, history.rewards.tolist()
-    ([3, 2, 1], [2.0, 5.0, 1.0, 3.0, 6.0, 4.0])
-    >>> history.returns.tolist()
-    [4.5, 8.0, 1.0, 5.0, 6.0, 4.0]
+    Examples:
+        >>> steps = Steps.from_flat([0] * 6, [0] * 6, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
+        >>> history = pack_history(steps, 0.5)
+        >>> history.batch_sizes, history.rewards.tolist()
+        ([3, 2, 1], [2.0, 5.0, 1.0, 3.0, 6.0, 4.0])
+        >>> history.returns.tolist()
+        [4.5, 8.0, 1.0, 5.0, 6.0, 4.0]
     """
     check_method(method)
     steps = as_arrays(steps, "steps") if isinstance(steps, Steps) else checked_steps(steps)

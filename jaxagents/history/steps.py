@@ -76,9 +76,10 @@ class Steps:
         reward_axes: How many more axes the reward has than the flags. Say so unless the flags are
             `[T, B]`, and for a lone axis of size 1. It is checked, not stored.
 
-    >>> steps = Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
-    >>> steps.position.tolist(), steps.interrupted.tolist()
-    ([0, 0, 1], [False, False, True])
+    Examples:
+        >>> steps = Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
+        >>> steps.position.tolist(), steps.interrupted.tolist()
+        ([0, 0, 1], [False, False, True])
     """
 
     observation: PyTree
@@ -166,10 +167,11 @@ class Steps:
             reward_axes: How many further axes the reward has: 1 for `[N, agents]`.
             host: Keeps the leaves as NumPy arrays, uncopied, so a memory map stays on its disk.
 
-        >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
-        ...                         includes_final_observation=True)
-        >>> steps.next_observation.tolist(), steps.truncated.tolist()
-        ([11, 12], [False, True])
+        Examples:
+            >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
+            ...                         includes_final_observation=True)
+            >>> steps.next_observation.tolist(), steps.truncated.tolist()
+            ([11, 12], [False, True])
         """
         columns = {"observation": observation, "action": action, "reward": reward}
         columns |= {"terminated": terminated, "truncated": truncated}
@@ -205,10 +207,11 @@ class Steps:
     def ends(self) -> Ends:
         """A target's `terminated`, `truncated` and `valid`, where `truncated` is `interrupted`.
 
-        >>> from jaxagents import discounted_returns
-        >>> steps = Steps(None, None, [1, 2, 4], terminated=[0, 0, 1], is_first=[1, 0, 1])
-        >>> discounted_returns(steps.reward, discount=1.0, **steps.ends).tolist()
-        [3.0, 2.0, 4.0]
+        Examples:
+            >>> from jaxagents import discounted_returns
+            >>> steps = Steps(None, None, [1, 2, 4], terminated=[0, 0, 1], is_first=[1, 0, 1])
+            >>> discounted_returns(steps.reward, discount=1.0, **steps.ends).tolist()
+            [3.0, 2.0, 4.0]
         """
         # A target refuses [T] flags beside [T, agents] rewards, whose agents might be lanes.
         shape = self.reward.shape if len(self.shape) == 1 else self.shape
@@ -234,8 +237,9 @@ class Steps:
     def episode_index(self) -> jax.Array:
         """Each row's run, numbered from 0 lane after lane; -1 for an invalid row.
 
-        >>> Steps(None, None, [0, 0, 0, 0], [1, 0, 0, 0], valid=[1, 0, 1, 1]).episode_index.tolist()
-        [0, -1, 1, 1]
+        Examples:
+            >>> Steps(None, None, [0, 0, 0, 0], [1, 0, 0, 0], valid=[1, 0, 1, 1]).episode_index.tolist()
+            [0, -1, 1, 1]
         """
         return jnp.asarray(runs.numbers(self.valid, self.starts))
 
@@ -285,8 +289,9 @@ class Steps:
     def episode(self, index: int) -> Steps:
         """The `[T]` steps of the run whose `episode_index` is `index`. Host only.
 
-        >>> Steps([5, 6, 7], None, [0, 0, 0], [1, 0, 0]).episode(1).observation.tolist()
-        [6, 7]
+        Examples:
+            >>> Steps([5, 6, 7], None, [0, 0, 0], [1, 0, 0]).episode(1).observation.tolist()
+            [6, 7]
         """
         steps, flags = _in_view(self, "Steps.episode")
         numbers = runs.numbers(flags.valid, flags.starts)
@@ -301,9 +306,10 @@ class Steps:
         They are `lane`, `time`, `episode` (the `episode_index`), and each leaf by its dotted path.
         A leaf with axes has an array in each cell. Rows go lane after lane.
 
-        >>> table = Steps({"place": [5, 6]}, None, [0, 1], [1, 0]).table()
-        >>> table["episode"].tolist(), table["observation.place"].tolist()
-        ([0, 1], [5, 6])
+        Examples:
+            >>> table = Steps({"place": [5, 6]}, None, [0, 1], [1, 0]).table()
+            >>> table["episode"].tolist(), table["observation.place"].tolist()
+            ([0, 1], [5, 6])
         """
         steps, flags = _in_view(self, "Steps.table")
         return looking.table(fields_of(steps), flags)

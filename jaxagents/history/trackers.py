@@ -55,11 +55,12 @@ class EpisodeTracker:
     start. Where `is_first` is given, it alone marks the starts, and an episode that it cuts off
     is dropped.
 
-    >>> tracker = EpisodeTracker.init(1)
-    >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
-    >>> tracker, episodes = tracker.update(Steps(None, None, [3], [True]))
-    >>> episodes.returns.tolist(), episodes.lengths.tolist()
-    ([6.0], [3])
+    Examples:
+        >>> tracker = EpisodeTracker.init(1)
+        >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
+        >>> tracker, episodes = tracker.update(Steps(None, None, [3], [True]))
+        >>> episodes.returns.tolist(), episodes.lengths.tolist()
+        ([6.0], [3])
     """
 
     _returns: Sum
@@ -126,10 +127,11 @@ class ReturnScaler:
     Attributes:
         moments: Those of every `G` so far.
 
-    >>> steps = Steps(None, None, [2.0, 5.0], [False, True])
-    >>> scaler, rewards = ReturnScaler.init(1).update(steps, 0.5)  # G is 2, then 6.
-    >>> rewards.tolist()
-    [1.0, 2.5]
+    Examples:
+        >>> steps = Steps(None, None, [2.0, 5.0], [False, True])
+        >>> scaler, rewards = ReturnScaler.init(1).update(steps, 0.5)  # G is 2, then 6.
+        >>> rewards.tolist()
+        [1.0, 2.5]
     """
 
     moments: RunningMoments

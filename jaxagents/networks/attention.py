@@ -30,8 +30,9 @@ def attention_mask(
         memory: How many of the rows come from earlier rollouts. They are keys, but not queries.
         window: How many rows back a row sees, counting itself.
 
-    >>> attention_mask([[1], [0], [1], [0]], memory=1)[0, 0].astype(int).tolist()
-    [[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    Examples:
+        >>> attention_mask([[1], [0], [1], [0]], memory=1)[0, 0].astype(int).tolist()
+        [[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
     """
     if is_first is None:
         raise TypeError(mistake("is_first", "a flag a row", None, "Pass steps.is_first."))

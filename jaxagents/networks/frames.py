@@ -41,18 +41,19 @@ class FrameStack:
         size: How many observations a stack holds.
         pad: What stands before an episode's first observation: `"zeros"`, or `"edge"` to repeat it.
 
-    >>> from jaxagents.envs import Collector
-    >>> from jaxagents.specs import TensorSpec
-    >>> def count(key, x, action, params):
-    ...     return x + 1, x + 1, 0.0, x == 2, False, {}
-    >>> collector = Collector(lambda *_: (1, 1), count, 1, action_spec=TensorSpec(()))
-    >>> stack, state = FrameStack(2), collector.init(jax.random.key(0))
-    >>> def policy(frames, timestep, key):
-    ...     return stack.push(frames, timestep), jnp.zeros(1), None
-    >>> frames = stack.init(state.timestep)
-    >>> stacked = stack.apply(frames, collector.collect(state, policy, frames, 3)[2])
-    >>> stacked.observation[:, 0].tolist(), stacked.next_observation[:, 0].tolist()
-    ([[0, 1], [1, 2], [0, 1]], [[1, 2], [2, 3], [1, 2]])
+    Examples:
+        >>> from jaxagents.envs import Collector
+        >>> from jaxagents.specs import TensorSpec
+        >>> def count(key, x, action, params):
+        ...     return x + 1, x + 1, 0.0, x == 2, False, {}
+        >>> collector = Collector(lambda *_: (1, 1), count, 1, action_spec=TensorSpec(()))
+        >>> stack, state = FrameStack(2), collector.init(jax.random.key(0))
+        >>> def policy(frames, timestep, key):
+        ...     return stack.push(frames, timestep), jnp.zeros(1), None
+        >>> frames = stack.init(state.timestep)
+        >>> stacked = stack.apply(frames, collector.collect(state, policy, frames, 3)[2])
+        >>> stacked.observation[:, 0].tolist(), stacked.next_observation[:, 0].tolist()
+        ([[0, 1], [1, 2], [0, 1]], [[1, 2], [2, 3], [1, 2]])
     """
 
     size: int

@@ -70,9 +70,10 @@ def unroll(
         valid: `[T, B]`. An invalid row adds nothing to the carry and outputs zero. The cell sees
             zeros there, on which it must be finite.
 
-    >>> total = lambda carry, x: (carry + x, carry + x)
-    >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
-    [1, 3, 3, 7]
+    Examples:
+        >>> total = lambda carry, x: (carry + x, carry + x)
+        >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
+        [1, 3, 3, 7]
     """
     return _scan(cell, carry, {"inputs": inputs}, is_first, initial_carry, valid)
 

@@ -42,9 +42,10 @@ def successor_values(
     Raises:
         ValueError: The steps have no `next_observation`, or the values have another shape.
 
-    >>> steps = Steps([1, 2, 7], None, [0, 0, 0], [0, 0, 1], [0, 1, 0], next_observation=[2, 3, 8])
-    >>> successor_values(lambda seen: 10.0 * seen, steps, [10.0, 20.0, 70.0]).tolist()
-    [20.0, 30.0, 0.0]
+    Examples:
+        >>> steps = Steps([1, 2, 7], None, [0, 0, 0], [0, 0, 1], [0, 1, 0], next_observation=[2, 3, 8])
+        >>> successor_values(lambda seen: 10.0 * seen, steps, [10.0, 20.0, 70.0]).tolist()
+        [20.0, 30.0, 0.0]
     """
     lanes = with_lane_axis(checked_steps(steps, host=True))
     values = as_real(values, "values")

@@ -38,11 +38,12 @@ def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
         Leaves of shape `[prod(batch_shape), ...]`, and `batch_shape`: a tuple that stays static
         on its way into and out of a jitted function.
 
-    >>> flat, batch_shape = flatten_batch({"x": jnp.zeros((5, 3, 4))}, 2)
-    >>> flat["x"].shape, batch_shape
-    ((15, 4), (5, 3))
-    >>> unflatten_batch(flat["x"].sum(-1), batch_shape).shape
-    (5, 3)
+    Examples:
+        >>> flat, batch_shape = flatten_batch({"x": jnp.zeros((5, 3, 4))}, 2)
+        >>> flat["x"].shape, batch_shape
+        ((15, 4), (5, 3))
+        >>> unflatten_batch(flat["x"].sum(-1), batch_shape).shape
+        (5, 3)
     """
     batch_dims = static_int(batch_dims, "batch_dims")
     tree = store_is_first(as_arrays(tree, "tree"))
@@ -83,10 +84,11 @@ def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
 class BatchSquash:
     """`flatten_batch` and `unflatten_batch` for a fixed number of batch axes. It caches nothing.
 
-    >>> squash = BatchSquash(2)
-    >>> flat, batch_shape = squash.flatten(jnp.zeros((5, 3, 4)))
-    >>> flat.shape, squash.unflatten(flat, batch_shape).shape
-    ((15, 4), (5, 3, 4))
+    Examples:
+        >>> squash = BatchSquash(2)
+        >>> flat, batch_shape = squash.flatten(jnp.zeros((5, 3, 4)))
+        >>> flat.shape, squash.unflatten(flat, batch_shape).shape
+        ((15, 4), (5, 3, 4))
     """
 
     batch_dims: int

@@ -44,12 +44,13 @@ class ReplayBuffer:
         share_observations: Stores a `next_observation` only where it is not the next step's
             observation. Each of those takes one place out of `capacity`.
 
-    >>> steps = Steps(jnp.arange(6), None, jnp.ones(6), jnp.zeros(6, bool))
-    >>> buffer = ReplayBuffer(capacity=4, num_lanes=1)
-    >>> state = buffer.add(buffer.init(steps), steps)
-    >>> pairs = buffer.sample(state, jax.random.key(0), num_windows=50, length=2).steps
-    >>> sorted(set(map(tuple, pairs.observation.T[pairs.valid[1]].tolist())))
-    [(2, 3), (3, 4), (4, 5)]
+    Examples:
+        >>> steps = Steps(jnp.arange(6), None, jnp.ones(6), jnp.zeros(6, bool))
+        >>> buffer = ReplayBuffer(capacity=4, num_lanes=1)
+        >>> state = buffer.add(buffer.init(steps), steps)
+        >>> pairs = buffer.sample(state, jax.random.key(0), num_windows=50, length=2).steps
+        >>> sorted(set(map(tuple, pairs.observation.T[pairs.valid[1]].tolist())))
+        [(2, 3), (3, 4), (4, 5)]
     """
 
     capacity: int
@@ -176,11 +177,12 @@ class ReplayBuffer:
         Row `i` is the `i`-th valid step of `to_steps(state).flatten()`. One that is out of range
         gives an invalid window.
 
-        >>> steps = Steps(None, [1, 2, 3], jnp.ones(3), [False, True, False])
-        >>> buffer = ReplayBuffer(8, 1)
-        >>> chunks = buffer.windows(buffer.load(steps), [0, 2, 3], length=3, pad="edge").steps
-        >>> chunks.action.T.tolist(), chunks.valid.sum(0).tolist()
-        ([[1, 2, 2], [3, 3, 3], [0, 0, 0]], [2, 1, 0])
+        Examples:
+            >>> steps = Steps(None, [1, 2, 3], jnp.ones(3), [False, True, False])
+            >>> buffer = ReplayBuffer(8, 1)
+            >>> chunks = buffer.windows(buffer.load(steps), [0, 2, 3], length=3, pad="edge").steps
+            >>> chunks.action.T.tolist(), chunks.valid.sum(0).tolist()
+            ([[1, 2, 2], [3, 3, 3], [0, 0, 0]], [2, 1, 0])
         """
         self._check(state, pad)
         rows = as_array(rows, "rows")
@@ -210,12 +212,13 @@ class ReplayBuffer:
                 whose earlier frames are gone is not `valid`.
             pad: What precedes an episode's first frame: `"zeros"`, or copies of it (`"edge"`).
 
-        >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, False], next_observation=[1, 2])
-        >>> buffer = ReplayBuffer(8, 1, share_observations=True)
-        >>> state, key = buffer.load(steps), jax.random.key(0)
-        >>> batch = buffer.sample_transitions(state, key, 20, discount=0.5, n=2)
-        >>> sorted(set(zip(batch.reward.tolist(), batch.discount.tolist())))
-        [(2.0, 0.25), (2.0, 0.5)]
+        Examples:
+            >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, False], next_observation=[1, 2])
+            >>> buffer = ReplayBuffer(8, 1, share_observations=True)
+            >>> state, key = buffer.load(steps), jax.random.key(0)
+            >>> batch = buffer.sample_transitions(state, key, 20, discount=0.5, n=2)
+            >>> sorted(set(zip(batch.reward.tolist(), batch.discount.tolist())))
+            [(2.0, 0.25), (2.0, 0.5)]
         """
         self._check(state, pad)
         sizes = static_int(batch_size, "batch_size"), static_int(n, "n", 1), _as_stack(stack)
@@ -243,13 +246,14 @@ class ReplayBuffer:
                 of its final observation, as in OGBench.
             stack: With `pad`, as in `sample_transitions`. A goal whose frames are gone is zeros.
 
-        >>> steps = Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
-        >>> buffer, key = ReplayBuffer(8, 1), jax.random.key(0)
-        >>> state = buffer.load(steps)
-        >>> batch = buffer.sample_transitions(state, key, 50, discount=0.9)
-        >>> goal, distance = buffer.sample_future(state, key, batch.indices, horizon=5)
-        >>> sorted(set(zip(batch.observation.tolist(), goal.tolist(), distance.tolist())))
-        [(0, 1, 1), (0, 2, 2), (1, 2, 1)]
+        Examples:
+            >>> steps = Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
+            >>> buffer, key = ReplayBuffer(8, 1), jax.random.key(0)
+            >>> state = buffer.load(steps)
+            >>> batch = buffer.sample_transitions(state, key, 50, discount=0.9)
+            >>> goal, distance = buffer.sample_future(state, key, batch.indices, horizon=5)
+            >>> sorted(set(zip(batch.observation.tolist(), goal.tolist(), distance.tolist())))
+            [(0, 1, 1), (0, 2, 2), (1, 2, 1)]
         """
         self._check(state, pad)
         check_handles(indices)

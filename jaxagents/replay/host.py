@@ -48,12 +48,13 @@ class HostReplay:
         example: As for `buffer.init`.
         directory: Keeps the rows in memory-mapped scratch files there, in place of memory.
 
-    >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, True], next_observation=[1, 2])
-    >>> replay = HostReplay(ReplayBuffer(8, 1, share_observations=True), steps)
-    >>> replay.add(steps)
-    >>> batch = replay.sample_transitions(jax.random.key(0), 20, discount=0.5)
-    >>> replay.size(), sorted(set(batch.next_observation.tolist()))
-    (2, [1, 2])
+    Examples:
+        >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, True], next_observation=[1, 2])
+        >>> replay = HostReplay(ReplayBuffer(8, 1, share_observations=True), steps)
+        >>> replay.add(steps)
+        >>> batch = replay.sample_transitions(jax.random.key(0), 20, discount=0.5)
+        >>> replay.size(), sorted(set(batch.next_observation.tolist()))
+        (2, [1, 2])
     """
 
     def __init__(

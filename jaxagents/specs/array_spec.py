@@ -34,9 +34,10 @@ def sample_bounded_spec(spec: Spec, rng: Generator) -> np.ndarray:
 def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: OuterDims = ()) -> PyTree:
     """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
 
-    >>> spec = BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
-    >>> sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
-    [[1, 5], [1, 5]]
+    Examples:
+        >>> spec = BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
+        >>> sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
+        [[1, 5], [1, 5]]
     """
     return sample_on_host(structure, rng, outer_dims)
 

@@ -38,9 +38,10 @@ def create_per_arm_observation_spec(
 
     `add_num_actions_feature` adds how many of the rows are real, from 1 to `max_num_actions`.
 
-    >>> spec = create_per_arm_observation_spec(6, 4, max_num_actions=9)
-    >>> spec["global"].shape, spec["per_arm"].shape
-    ((6,), (9, 4))
+    Examples:
+        >>> spec = create_per_arm_observation_spec(6, 4, max_num_actions=9)
+        >>> spec["global"].shape, spec["per_arm"].shape
+        ((6,), (9, 4))
     """
     arms = None if max_num_actions is None else static_int(max_num_actions, "max_num_actions")
     spec = {

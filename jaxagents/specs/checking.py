@@ -21,12 +21,13 @@ def validate(spec: PyTree, values: PyTree) -> None:
     any size. An array must have the spec's dtype (a JAX array, its canonical form). Python
     numbers and lists have no dtype, so they only need to be of the right kind and to fit.
 
-    >>> from jaxagents.specs import BoundedArraySpec
-    >>> spec = {"gear": BoundedArraySpec((), np.int32, 1, 5)}
-    >>> validate(spec, {"gear": np.array([2, 7], np.int32)})
-    Traceback (most recent call last):
-    ValueError: The values don't fit the spec:
-      values['gear']: expected a value from 1 to 5, found 7 at [1] (1 of 2 are outside).
+    Examples:
+        >>> from jaxagents.specs import BoundedArraySpec
+        >>> spec = {"gear": BoundedArraySpec((), np.int32, 1, 5)}
+        >>> validate(spec, {"gear": np.array([2, 7], np.int32)})
+        Traceback (most recent call last):
+        ValueError: The values don't fit the spec:
+          values['gear']: expected a value from 1 to 5, found 7 at [1] (1 of 2 are outside).
     """
     require_concrete(values, "specs.validate", "Use specs.contains.")
     faults, leaves = _inspect(spec, values)
@@ -41,10 +42,11 @@ def validate(spec: PyTree, values: PyTree) -> None:
 def contains(spec: PyTree, values: PyTree) -> jax.Array:
     """Whether `validate` would pass, as one traceable boolean. `vmap` it to judge each row.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> actions = BoundedTensorSpec((), np.int32, 0, 2)
-    >>> jax.vmap(contains, (None, 0))(actions, jnp.array([0, 2, 3], jnp.int32)).tolist()
-    [True, True, False]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> actions = BoundedTensorSpec((), np.int32, 0, 2)
+        >>> jax.vmap(contains, (None, 0))(actions, jnp.array([0, 2, 3], jnp.int32)).tolist()
+        [True, True, False]
     """
     faults, leaves = _inspect(spec, values)
     verdicts = (bounds.within(leaf, array, path).all() for path, leaf, array in leaves)

@@ -288,8 +288,9 @@ def conforms_exactly(spec: Spec, array: Any, name: str = "array") -> bool:
 class ArraySpec(Spec):
     """The shape and dtype of a host array. Equality ignores the name.
 
-    >>> ArraySpec((3,), np.float32).check_array(np.zeros(3, np.float32))
-    True
+    Examples:
+        >>> ArraySpec((3,), np.float32).check_array(np.zeros(3, np.float32))
+        True
     """
 
     _on_device = False
@@ -312,8 +313,9 @@ class ArraySpec(Spec):
 class BoundedArraySpec(Bounded, ArraySpec):
     """An `ArraySpec` with inclusive bounds. Missing or infinite ones become the dtype's ends.
 
-    >>> BoundedArraySpec((2,), np.int8, minimum=[0, 5])
-    BoundedArraySpec(shape=(2,), dtype=int8, minimum=[0, 5], maximum=127)
+    Examples:
+        >>> BoundedArraySpec((2,), np.int8, minimum=[0, 5])
+        BoundedArraySpec(shape=(2,), dtype=int8, minimum=[0, 5], maximum=127)
     """
 
     def __init__(
@@ -331,8 +333,9 @@ class BoundedArraySpec(Bounded, ArraySpec):
 class TensorSpec(Spec):
     """The shape and dtype of a device array. Equality includes the name.
 
-    >>> TensorSpec((None, 3)).is_compatible_with(jnp.zeros((8, 3), jnp.float32))
-    True
+    Examples:
+        >>> TensorSpec((None, 3)).is_compatible_with(jnp.zeros((8, 3), jnp.float32))
+        True
     """
 
     _on_device = True
@@ -362,6 +365,7 @@ class TensorSpec(Spec):
 class BoundedTensorSpec(Bounded, TensorSpec):
     """A `TensorSpec` with inclusive bounds. Both are required, and infinite ones stay so.
 
-    >>> BoundedTensorSpec((), np.int32, 0, 3, "action")
-    BoundedTensorSpec(shape=(), dtype=int32, minimum=0, maximum=3, name='action')
+    Examples:
+        >>> BoundedTensorSpec((), np.int32, 0, 3, "action")
+        BoundedTensorSpec(shape=(), dtype=int32, minimum=0, maximum=3, name='action')
     """

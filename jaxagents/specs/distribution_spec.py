@@ -154,10 +154,11 @@ class Deterministic:
 def deterministic_distribution_from_spec(spec: Spec) -> DistributionSpec:
     """The spec of a point mass whose `loc` has this `spec`.
 
-    >>> from jaxagents.specs import TensorSpec
-    >>> point = deterministic_distribution_from_spec(TensorSpec((2,)))
-    >>> point.build_distribution(loc=np.array([1.0, 2.0])).sample().tolist()
-    [1.0, 2.0]
+    Examples:
+        >>> from jaxagents.specs import TensorSpec
+        >>> point = deterministic_distribution_from_spec(TensorSpec((2,)))
+        >>> point.build_distribution(loc=np.array([1.0, 2.0])).sample().tolist()
+        [1.0, 2.0]
     """
     return DistributionSpec(Deterministic, {"loc": spec}, spec)
 

@@ -31,10 +31,11 @@ def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> ja
         one_hot: `True` or `False` for all integer and boolean leaves, or a nest like `spec` of
             `True`, `False` and `None` (the default rule); one entry may cover a whole subtree.
 
-    >>> from jaxagents.specs import BoundedTensorSpec, TensorSpec
-    >>> spec = {"gear": BoundedTensorSpec((), np.int32, 1, 3), "speed": TensorSpec(())}
-    >>> spec_features(spec, {"gear": np.array([1, 3]), "speed": np.array([0.5, 2.0])}).tolist()
-    [[1.0, 0.0, 0.0, 0.5], [0.0, 0.0, 1.0, 2.0]]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec, TensorSpec
+        >>> spec = {"gear": BoundedTensorSpec((), np.int32, 1, 3), "speed": TensorSpec(())}
+        >>> spec_features(spec, {"gear": np.array([1, 3]), "speed": np.array([0.5, 2.0])}).tolist()
+        [[1.0, 0.0, 0.0, 0.5], [0.0, 0.0, 1.0, 2.0]]
     """
     if spec is None:
         raise TypeError(mistake("spec", "a nest of specs", None, "Describe each leaf with a spec."))

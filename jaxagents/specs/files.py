@@ -76,8 +76,9 @@ def to_proto(spec: PyTree) -> Any:
 def from_proto(spec_proto: "Message") -> PyTree:
     """Decodes a `StructuredValue`, ours or TensorFlow's, into a nest of tensor specs.
 
-    >>> from_proto(to_proto({"lidar": TensorSpec((None, 3))}))
-    {'lidar': TensorSpec(shape=(None, 3), dtype=float32)}
+    Examples:
+        >>> from_proto(to_proto({"lidar": TensorSpec((None, 3))}))
+        {'lidar': TensorSpec(shape=(None, 3), dtype=float32)}
     """
     name = getattr(getattr(spec_proto, "DESCRIPTOR", None), "name", type(spec_proto).__name__)
     if name != "StructuredValue":

@@ -58,9 +58,10 @@ def at_path(path: str, build: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyTree:
     """`jax.tree.map` with specs as the leaves; plain `jax.tree.map` passes them by.
 
-    >>> from jaxagents.specs import TensorSpec
-    >>> map_specs(lambda spec: spec.shape, {"image": TensorSpec((8, 8)), "speed": TensorSpec(())})
-    {'image': (8, 8), 'speed': ()}
+    Examples:
+        >>> from jaxagents.specs import TensorSpec
+        >>> map_specs(lambda spec: spec.shape, {"image": TensorSpec((8, 8)), "speed": TensorSpec(())})
+        {'image': (8, 8), 'speed': ()}
     """
     named_specs(specs, "specs")
     return jax.tree.map(function, specs, *rest, is_leaf=is_spec)
@@ -124,9 +125,10 @@ def beside(
 def outer_rank(spec: PyTree, values: PyTree) -> int:
     """How many batch axes `values` has before the shapes in `spec`. All leaves must share them.
 
-    >>> from jaxagents.specs import TensorSpec
-    >>> outer_rank(TensorSpec((4,)), jnp.zeros((10, 2, 4)))
-    2
+    Examples:
+        >>> from jaxagents.specs import TensorSpec
+        >>> outer_rank(TensorSpec((4,)), jnp.zeros((10, 2, 4)))
+        2
     """
     leaves = [
         (path, leaf, value if hasattr(value, "shape") else as_array(value, path))

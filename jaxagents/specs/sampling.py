@@ -38,10 +38,11 @@ def sample_spec_nest(
         minimum: A concrete number that narrows every numeric leaf; integers round it inwards.
         maximum: The same, from above.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> dice = sample_spec_nest(BoundedTensorSpec((), np.int32, 1, 6), seed=0, outer_dims=(100,))
-    >>> np.unique(dice).tolist()
-    [1, 2, 3, 4, 5, 6]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> dice = sample_spec_nest(BoundedTensorSpec((), np.int32, 1, 6), seed=0, outer_dims=(100,))
+        >>> np.unique(dice).tolist()
+        [1, 2, 3, 4, 5, 6]
     """
     keys = _keys(seed, structure)
     least, most = _as_limit(minimum, "minimum", -np.inf), _as_limit(maximum, "maximum", np.inf)
@@ -71,10 +72,11 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
             costs a host callback when compiled. `False` spares it: such a row gives
             `spec.minimum`, and any traced number but 0 allows its action.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> spec = BoundedTensorSpec((), np.int32, 0, 3)
-    >>> sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
-    [1, 3]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> spec = BoundedTensorSpec((), np.int32, 0, 3)
+        >>> sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
+        [1, 3]
     """
     keys, masks = _keys(seed, spec), read_mask(spec, mask, check=check, fill=False)
     masked = [leaf for leaf in nests.beside(spec, masks, "mask") if leaf[2] is not None]

@@ -20,9 +20,10 @@ def clip(spec: PyTree, values: PyTree) -> PyTree:
 
     A NaN stays NaN. Floats are refused for an integer spec: round them as you see fit first.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> clip(BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
-    [10, 0]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> clip(BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
+        [10, 0]
     """
     outer_rank(spec, values)  # Checks the shapes.
     return map_beside(_clip, spec, values)
@@ -35,9 +36,10 @@ def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
     The result is float32, or float64 for a 64-bit spec under x64. Values outside the bounds land
     outside [-1, 1], and an element whose bounds are equal gives 0.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> scale_to_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([0, 2, 8])).tolist()
-    [-1.0, -0.5, 1.0]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> scale_to_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([0, 2, 8])).tolist()
+        [-1.0, -0.5, 1.0]
     """
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:
@@ -64,9 +66,10 @@ def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
     The result always lies within the bounds: it is clipped, and rounded for an integer spec.
     A NaN stays NaN. Integers have none, so there it is an error, or the minimum under a trace.
 
-    >>> from jaxagents.specs import BoundedTensorSpec
-    >>> scale_from_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([-0.5, 3])).tolist()
-    [2.0, 8.0]
+    Examples:
+        >>> from jaxagents.specs import BoundedTensorSpec
+        >>> scale_from_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([-0.5, 3])).tolist()
+        [2.0, 8.0]
     """
 
     def scale(path: str, leaf: Any, value: Any) -> jax.Array:

@@ -70,8 +70,9 @@ def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
 def from_spec(spec: PyTree) -> PyTree:
     """Turns a nest of specs into tensor specs. Those that already are pass through.
 
-    >>> from_spec({"speed": ArraySpec((), np.float32)})
-    {'speed': TensorSpec(shape=(), dtype=float32)}
+    Examples:
+        >>> from_spec({"speed": ArraySpec((), np.float32)})
+        {'speed': TensorSpec(shape=(), dtype=float32)}
     """
     return _to_family(spec, TensorSpec, BoundedTensorSpec)
 
@@ -130,8 +131,9 @@ def with_dtype(specs: PyTree, dtype: DTypeLike) -> PyTree:
 def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStruct:
     """An abstract array shaped `outer_dims + spec.shape`, for `jax.eval_shape` or `lower`.
 
-    >>> to_placeholder(TensorSpec((4,)), outer_dims=(32,))
-    ShapeDtypeStruct(shape=(32, 4), dtype=float32)
+    Examples:
+        >>> to_placeholder(TensorSpec((4,)), outer_dims=(32,))
+        ShapeDtypeStruct(shape=(32, 4), dtype=float32)
     """
     return to_nest_placeholder(spec, outer_dims=outer_dims)
 

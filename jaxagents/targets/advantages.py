@@ -31,11 +31,12 @@ def gae(
     `A[t] = r[t] + discount * next_values[t] - values[t] + discount * lambda_ * A[t + 1]`, within
     each run, and `targets = A + values`. A truncated row bootstraps; a terminated one does not.
 
-    >>> advantages, targets = gae(
-    ...     [1, 2, 3, 4], values=[2, 4, 20, 6], next_values=[4, 8, 6, 0], discount=0.5,
-    ...     lambda_=0.5, terminated=[0, 0, 0, 1], truncated=[0, 1, 0, 0])
-    >>> advantages.tolist()
-    [1.5, 2.0, -14.5, -2.0]
+    Examples:
+        >>> advantages, targets = gae(
+        ...     [1, 2, 3, 4], values=[2, 4, 20, 6], next_values=[4, 8, 6, 0], discount=0.5,
+        ...     lambda_=0.5, terminated=[0, 0, 0, 1], truncated=[0, 1, 0, 0])
+        >>> advantages.tolist()
+        [1.5, 2.0, -14.5, -2.0]
     """
     numbers = dict(rewards=rewards, values=values, next_values=next_values)
     numbers |= dict(lambda_=lambda_, discount=discount)

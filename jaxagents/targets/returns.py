@@ -45,8 +45,9 @@ def discounted_returns(
 
     An interrupted run's future is `next_values` at its last row, or zero without them.
 
-    >>> discounted_returns([1, 1, 1], discount=0.5, terminated=[0, 0, 1], truncated=None).tolist()
-    [1.75, 1.5, 1.0]
+    Examples:
+        >>> discounted_returns([1, 1, 1], discount=0.5, terminated=[0, 0, 1], truncated=None).tolist()
+        [1.75, 1.5, 1.0]
     """
     numbers = dict(rewards=rewards, discount=discount)
     if next_values is not None:

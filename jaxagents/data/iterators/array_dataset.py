@@ -143,10 +143,11 @@ class ArrayDataset(Generic[Batch]):
         drop_remainder: Whether to leave out the rows that fill no whole batch. If False, each
             batch is a pair `(tree, valid)`, and an epoch's last one is padded with zeros.
 
-    >>> for batch, valid in ArrayDataset(jnp.arange(1, 6), 3, drop_remainder=False):
-    ...     print(batch, valid)
-    [1 2 3] [ True  True  True]
-    [4 5 0] [ True  True False]
+    Examples:
+        >>> for batch, valid in ArrayDataset(jnp.arange(1, 6), 3, drop_remainder=False):
+        ...     print(batch, valid)
+        [1 2 3] [ True  True  True]
+        [4 5 0] [ True  True False]
     """
 
     _child_names = ("_start",)

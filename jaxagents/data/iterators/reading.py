@@ -26,12 +26,13 @@ def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
     replayed. Over any other iterable of equally shaped pytrees it is single-use: the first batch
     is read now, and compiled code fetches the rest from the host, one at a time.
 
-    >>> def step(iterator, _):
-    ...     return get_next(iterator)
-    >>> iterator = dataset_iterator(n * n for n in range(5))
-    >>> iterator, batches = jax.lax.scan(step, iterator, length=3)
-    >>> batches.tolist(), [int(batch) for batch in iterator]
-    ([0, 1, 4], [9, 16])
+    Examples:
+        >>> def step(iterator, _):
+        ...     return get_next(iterator)
+        >>> iterator = dataset_iterator(n * n for n in range(5))
+        >>> iterator, batches = jax.lax.scan(step, iterator, length=3)
+        >>> batches.tolist(), [int(batch) for batch in iterator]
+        ([0, 1, 4], [9, 16])
     """
     if isinstance(dataset, DatasetIterator):
         return dataset
@@ -53,12 +54,13 @@ def get_next(
     Past the end it raises `StopIteration` eagerly, and JAX's runtime error when compiled. That
     error needs a host callback; `check=False` leaves it out, and gives a batch of zeros instead.
 
-    >>> import numpy as np
-    >>> iterator = dataset_iterator(ArrayDataset(np.arange(4), 2))
-    >>> iterator, first = get_next(iterator)
-    >>> iterator, second = jax.jit(get_next)(iterator)
-    >>> first.tolist(), second.tolist(), bool(has_next(iterator))
-    ([0, 1], [2, 3], False)
+    Examples:
+        >>> import numpy as np
+        >>> iterator = dataset_iterator(ArrayDataset(np.arange(4), 2))
+        >>> iterator, first = get_next(iterator)
+        >>> iterator, second = jax.jit(get_next)(iterator)
+        >>> first.tolist(), second.tolist(), bool(has_next(iterator))
+        ([0, 1], [2, 3], False)
     """
     if not isinstance(check, bool):
         fix = "It decides what is compiled, so keep it static."

@@ -92,11 +92,12 @@ def minibatches(
     Returns:
         `[M, N / M, ...]` leaves for `axis=0`, `[M, T, N / M, ...]` for `axis=1`, and so on.
 
-    >>> rollout = {"reward": jnp.zeros((5, 8)), "observation": jnp.zeros((5, 8, 3))}
-    >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, axis=1))
-    {'observation': (4, 5, 2, 3), 'reward': (4, 5, 2)}
-    >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, batch_dims=2))
-    {'observation': (4, 10, 3), 'reward': (4, 10)}
+    Examples:
+        >>> rollout = {"reward": jnp.zeros((5, 8)), "observation": jnp.zeros((5, 8, 3))}
+        >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, axis=1))
+        {'observation': (4, 5, 2, 3), 'reward': (4, 5, 2)}
+        >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, batch_dims=2))
+        {'observation': (4, 10, 3), 'reward': (4, 10)}
     """
     key = as_key(key, "key")
     count = static_int(num_minibatches, "num_minibatches", minimum=1)

@@ -1,0 +1,40 @@
+site_name: jaxagents
+use_directory_urls: false  # So that the built pages also open as files.
+exclude_docs: "*.py"
+hooks: [docs/hooks.py]
+watch: [jaxagents, examples, README.md, CHANGELOG.md]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            line_length: 80
+            show_overloads: false
+            members_order: source
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false, returns_named_value: false, returns_multiple_items: false}
+            filters: ["!^_"]
+
+not_in_nav: examples/*
+nav:
+  - index.md
