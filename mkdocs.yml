@@ -37,4 +37,43 @@ plugins:
 
 not_in_nav: examples/*
 nav:
-  - index.md
+  - Start:
+      - Home: index.md
+      - Tutorial: tutorial.md
+      - boundaries.md
+      - own-loop.md
+      - examples.md
+      - troubleshooting.md
+  - Collect:
+      - collectors.md
+      - environments.md
+      - host-environments.md
+      - actions.md
+      - agents.md
+      - recipes.md
+  - Learn:
+      - targets.md
+      - recurrence.md
+      - packing.md
+      - replay.md
+      - scaling.md
+  - Data:
+      - formats.md
+      - minari.md
+      - iterators.md
+      - specs.md
+  - Reference:
+      - reference/envs.md
+      - reference/steps.md
+      - reference/targets.md
+      - reference/networks.md
+      - reference/packing.md
+      - reference/replay.md
+      - reference/data.md
+      - reference/specs.md
+      - reference/spec-modules.md
+  - Project:
+      - migrating.md
+      - benchmarks.md
+      - CHANGELOG.md
+      - contributing.md

@@ -50,6 +50,7 @@ from jaxagents.targets import (
     vtrace,
 )
 
+__version__ = "0.2.0"
 __all__ = [
     "ActionHead",
     "ArrayDataset",
