@@ -46,21 +46,22 @@ def summary():
 
 
 def recipe(last):
-    """The names that docs/actors.md defines in its first blocks."""
-    page, names = Path(__file__).parents[1] / "docs/actors.md", {}
-    exec("".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())[:last]), names)
+    """The names that docs/scaling.md defines in its first blocks about actors."""
+    page, names = (Path(__file__).parents[1] / "docs/scaling.md").read_text(), {}
+    blocks = re.findall(r"(?s)```python\n(.*?)```", page.split("## Acting while learning")[1])
+    exec("".join(blocks[:last]), names)
     return names
 
 
 def weights_of_the_recipe():
-    names = recipe(3)
+    names = recipe(2)
     with pytest.raises(ValueError, match="those of several"):
         names["collect"](names["state"], names["weights"])
     return np.asarray(names["weights"].addressable_data(0)).tolist()
 
 
 def weights_from_one_process():
-    names = recipe(2)
+    names = recipe(1)
     collects, states = zip(*(names["actor"](i, 2) for i in range(2)), strict=True)
     weights = names["FIRST_WEIGHTS"]
     for _ in range(5):

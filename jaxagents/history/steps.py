@@ -116,9 +116,26 @@ class Steps:
 
     @staticmethod
     def from_episodes(episodes: Sequence[Steps], *, capacity: int | None = None) -> Steps:
-        """Lays `[T_i]` episodes end to end as `[N]` steps, padded with invalid rows to `capacity`.
+        """Lays episodes end to end, as `[N]` steps.
 
-        Each interrupted end is marked truncated. One `capacity` means one compilation downstream.
+        An episode that did not terminate is marked truncated. Outside a trace they are joined on
+        the host, so episodes of many lengths compile nothing.
+
+        Args:
+            episodes: `[T_i]` steps of any lengths, with the same fields.
+            capacity: Pads the result to this many rows, with invalid ones, so that the code that
+                takes it compiles once. By default there is no padding.
+
+        Raises:
+            ValueError: An episode has lanes or differs from the first in a field, or the episodes
+                do not fit `capacity`.
+
+        Examples:
+            >>> import jaxagents as ja
+            >>> won, cut = ja.Steps([1, 2], None, [0, 1], [0, 1]), ja.Steps([7], None, [0], [0])
+            >>> steps = ja.Steps.from_episodes([won, cut], capacity=4)
+            >>> steps.observation.tolist(), steps.truncated.tolist()
+            ([1, 2, 7, 0], [False, False, True, False])
         """
         episodes = list(episodes)
         for number, episode in enumerate(episodes):
@@ -151,25 +168,69 @@ class Steps:
     ) -> Steps:
         """Builds `[N]` steps from the columns of a log. Host only.
 
-        Episodes are marked by one of `lengths`, `episode_starts` (a flag a row) and `episode_ids`
-        (any values, grouped stably by first appearance), or by the two flags alone. An episode
-        also ends where `next_observation` is not the next row. One that did not terminate is
-        marked truncated. But if both flags are given and neither is set, the last episode is left
-        unfinished, as is any such episode where ids interleave.
-        Rewards and flags may be shaped `[N, 1]`, and any mapping counts as a dict.
+        A column is an array, a list or a pandas column, whose cells may hold arrays of any rank.
+        Any mapping counts as a dict, such as an HDF5 group. Stack a list of per-step dicts first:
+        `jax.tree.map(lambda *x: np.stack(x), *rows)`. Flags may be booleans, or 0 and 1 of any
+        dtype. Flags and rewards may be `[N, 1]`.
+
+        Mark the episodes with one of `lengths`, `episode_starts` and `episode_ids`, or with the two
+        flags alone. An episode that did not terminate is marked truncated. But if both flags are
+        given and the log's last row has neither, that episode is left unfinished, and an
+        `EpisodeTracker` does not report it. Where ids interleave, so is each that has neither.
 
         Args:
-            reward: None gives zeros.
+            observation: A pytree of `[N, ...]` columns.
+            action: The same, for what was done on seeing each observation.
+            reward: `[N]`. `None` gives zeros.
+            lengths: The steps in each episode.
+            episode_starts: `[N]`, set in each episode's first row.
+            episode_ids: `[N]` values of any kind. They may interleave: rows keep their order within
+                an episode, and episodes come in order of first appearance.
+            terminated: `[N]`, set where an episode ended and no reward can follow.
+            truncated: `[N]`, set where an episode was stopped from outside, as by a time limit.
             episode_terminated: One flag an episode, in place of `terminated`. A Series or a dict
-                is read by episode id.
-            includes_final_observation: Each episode has one more observation than it has steps.
-                The other columns may have that row too, with a blank or zero reward.
+                that is keyed by `episode_ids` is read by id.
+            next_observation: Like `observation`. Wherever it differs from the next row by more than
+                rounding, an episode ends, whatever else is given. D4RL's Q-learning layout shows
+                its time limits in no other way. Add successors of another kind with `replace`.
+            extras: A pytree of `[N, ...]` columns from the policy.
+            includes_final_observation: Each episode has one more observation, which becomes its
+                last successor. The other columns may have that row too, with a blank or zero
+                reward, and an end flag in it moves to the step before. If only flags mark the
+                episodes, such rows are those with a blank reward or, failing any, the flagged ones.
             reward_axes: How many further axes the reward has: 1 for `[N, agents]`.
-            host: Keeps the leaves as NumPy arrays, uncopied, so a memory map stays on its disk.
+            info: A pytree of `[N, ...]` columns from the environment.
+            host: Keeps the leaves as NumPy arrays that share the columns' memory, so a memory map
+                stays on its disk. Slices, `replace` and `with_successors` keep them so. A map's
+                rows that must be moved or cast go to a scratch file under `TMPDIR`.
+
+        Raises:
+            ValueError: The columns or marks disagree in length, a cell is missing, an integer does
+                not fit its dtype, an end flag lies within a marked episode, two ids differ only in
+                spaces or case, or every episode opens with a blank action or reward. The error
+                names the column and the row, where there is one.
+            TypeError: A column of numbers holds text.
+
+        Warns:
+            UserWarning: The log was read, but may mean something else. The message gives the fix,
+                and shares count from four episodes on.
+
+                - A reward, observation or action is NaN.
+                - A `next_observation` ended an episode that nothing else did.
+                - There is no `truncated`, and 80% of the terminated episodes have the greatest
+                  length, as if they ran out of time. A smaller share goes unnoticed.
+                - Flags alone mark the episodes, and a second flag follows 80% of the ends.
+                - Ids count up and start over, without successors to tell why.
+                - Continuous actions are zero in every episode's first row, and nowhere else.
+                - float32 rounds a float64 id or time stamp, while x64 is off.
+                - A Series of `lengths` or `episode_terminated` is read by position, though its
+                  index may be in another order.
 
         Examples:
-            >>> steps = Steps.from_flat([10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2],
-            ...                         includes_final_observation=True)
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps.from_flat(
+            ...     [10, 11, 12], [0, 1], [1.0, 1.0], lengths=[2], includes_final_observation=True
+            ... )
             >>> steps.next_observation.tolist(), steps.truncated.tolist()
             ([11, 12], [False, True])
         """

@@ -32,21 +32,36 @@ _WARNED: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()
 
 @dataclasses.dataclass(frozen=True)
 class ReplayBuffer:
-    """Keeps the newest `capacity // num_lanes` valid steps of each lane. Its state is passed in.
+    """Keeps the newest steps of each lane on the device, and draws batches from them.
 
-    To add in place, donate the state: `jax.jit(buffer.add, donate_argnums=0)`.
+    The buffer holds only settings, which are also its attributes. The steps are in a state that you
+    pass in and get back, so every method works under `jit`, `vmap` and `scan`. Invalid rows are
+    never stored, and no draw crosses the end of a run unless you ask. For data that does not fit on
+    the device, see `HostReplay`.
+
+    Beyond its data, a step takes 4 bytes. Priorities add about 4, and shared observations 4. One
+    key draws other rows on a CPU than on an accelerator, as each has the generator that suits it.
 
     Args:
-        capacity: In steps, over all lanes.
+        capacity: In steps, over all lanes, and below `2**30`. Each lane keeps
+            `capacity // num_lanes`.
         num_lanes: How many streams of steps it keeps: one for each environment.
-        priority_exponent: Draws starts in proportion to `priority ** priority_exponent`. By
-            default they are drawn uniformly.
-        share_observations: Stores a `next_observation` only where it is not the next step's
-            observation. Each of those takes one place out of `capacity`.
+        priority_exponent: Draws a step in proportion to `priority ** priority_exponent`. By default
+            steps are drawn uniformly. A checkpoint records it, and a buffer with another refuses
+            that checkpoint.
+        share_observations: Stores a `next_observation` only where it is not, bit for bit, the
+            observation of the run's next step. Each one that is stored, such as a run's last, takes
+            a place out of `capacity`. This changes how many steps fit, and nothing else.
+
+    Raises:
+        ValueError: A lane would have no room for a step, the capacity is too large, or the exponent
+            is negative. Each method also refuses the state of a buffer with other settings.
 
     Examples:
-        >>> steps = Steps(jnp.arange(6), None, jnp.ones(6), jnp.zeros(6, bool))
-        >>> buffer = ReplayBuffer(capacity=4, num_lanes=1)
+        >>> import jax
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps([0, 1, 2, 3, 4, 5], None, [1.0] * 6, terminated=[False] * 6)
+        >>> buffer = ja.ReplayBuffer(capacity=4, num_lanes=1)
         >>> state = buffer.add(buffer.init(steps), steps)
         >>> pairs = buffer.sample(state, jax.random.key(0), num_windows=50, length=2).steps
         >>> sorted(set(map(tuple, pairs.observation.T[pairs.valid[1]].tolist())))
@@ -77,7 +92,15 @@ class ReplayBuffer:
             raise ValueError(mistake("capacity", expected, self.capacity, fix))
 
     def init(self, steps: Steps) -> ReplayState:
-        """An empty buffer for steps like these `[T, B]` arrays or `ShapeDtypeStruct`s."""
+        """An empty state, with room for steps like these.
+
+        Args:
+            steps: `[T]` or `[T, B]` arrays, or a collector's `steps_spec`. Only their fields, their
+                dtypes and the shape of one row count, so they may have any number of lanes.
+
+        Raises:
+            ValueError: Observations are shared, and the steps have no `next_observation`.
+        """
         return self._empty(jax.eval_shape(_split, steps)[0])
 
     def _empty(self, data: Fields) -> ReplayState:
@@ -111,14 +134,28 @@ class ReplayBuffer:
         priorities: ArrayLike | None = None,
         lanes: ArrayLike | None = None,
     ) -> ReplayState:
-        """Appends the valid rows of `[T, B]` steps, over the oldest.
+        """Appends the valid rows of these steps over the oldest, and returns the new state.
 
-        A run goes on from one call to the next, unless the steps have a `next_observation` and the
-        new rows do not start from the last one.
+        To add in place, donate the state: `jax.jit(buffer.add, donate_argnums=0)`. An eager call
+        copies the buffer, and warns once if that is costly.
+
+        A lane's run goes on from one call to the next, unless the flags end it. If the steps have a
+        `next_observation`, the new rows must also start from the last one, up to rounding: a float
+        may be off by its last digit, plus 16 roundings of the largest number in its array that is
+        off (2 parts in a million in float32). Otherwise the run is *cut* there, as it is by an
+        invalid row. Targets bootstrap at a cut. So store raw observations, and normalise each
+        batch: statistics that change between calls would cut every run.
 
         Args:
-            priorities: `[T, B]`. By default a step gets the largest so far.
+            state: The buffer's state.
+            steps: `[T, B]`, or `[T]` for one lane, with the fields of those given to `init`.
+            priorities: Shaped like the steps. By default a step gets the largest priority so far,
+                at first 1. So does one whose priority is negative, infinite or NaN.
             lanes: `[B]`, the distinct lanes that the columns go to. By default all, in order.
+
+        Raises:
+            ValueError: The steps differ from `init`'s in a field, shape or dtype, their columns do
+                not match the lanes, or there are priorities but no `priority_exponent`.
         """
         self._check(state)
         shape = adding.shape_of(steps)
@@ -131,12 +168,20 @@ class ReplayBuffer:
         return added
 
     def size(self, state: ReplayState) -> jax.Array:
-        """How many valid steps it holds."""
+        """How many steps the state holds, over all lanes, as an int32 scalar."""
         self._check(state)
         return jnp.asarray(state.size())
 
     def can_sample(self, state: ReplayState, minimum: int | jax.Array = 1) -> jax.Array:
-        """Whether it holds `minimum` valid steps, and has one that can be drawn."""
+        """Whether the state holds `minimum` steps, and one that can be drawn, as a boolean scalar.
+
+        Nothing can be drawn while it is empty, or while every priority is zero. A draw then raises
+        no error, but is wholly invalid.
+
+        Args:
+            state: The buffer's state.
+            minimum: How many steps to wait for.
+        """
         enough = self.size(state) >= minimum
         return enough if state.priorities is None else enough & (state.priorities.total > 0)
 
@@ -151,11 +196,29 @@ class ReplayBuffer:
         cross_episodes: bool = False,
         pad: Pad = "zeros",
     ) -> ReplaySample:
-        """Draws windows as `sample_windows` does. They also stop at the write head.
+        """Draws windows of consecutive steps, with replacement.
 
-        With `cross_episodes` they have their full length instead: they run on over episode ends,
-        which `is_first` marks, and are wholly invalid until a lane holds enough. With `pad="edge"`,
-        padding repeats the data of the nearest valid row, and is still not `valid`.
+        Row `before` of a window is its *start*, which is drawn uniformly or by priority. Where the
+        run begins later or ends sooner than the window, the other rows are padding, whose flags are
+        all false. A run also ends at its lane's newest step.
+
+        Args:
+            state: The buffer's state.
+            key: A random key.
+            num_windows: How many windows to draw.
+            length: The rows from the start on.
+            before: The rows before the start, such as those to burn in a recurrent network on.
+            cross_episodes: Gives windows without padding, which run on over episode ends.
+                `is_first` marks the new episodes, and a step before a cut is marked truncated.
+                Windows are wholly invalid until a lane holds enough steps. With priorities, a
+                drawn step too near an end of its lane gives the nearest whole window.
+            pad: What padding holds: `"zeros"`, or the data of the nearest valid row (`"edge"`).
+
+        Returns:
+            A `ReplaySample` of `[before + length, num_windows]` steps.
+
+        Raises:
+            ValueError: With `cross_episodes`, a window is longer than a lane can be.
         """
         self._check(state, pad)
         key, sizes = as_key(key, "key"), window_sizes(num_windows, length, before)
@@ -172,14 +235,26 @@ class ReplayBuffer:
         before: int = 0,
         pad: Pad = "zeros",
     ) -> ReplaySample:
-        """As `sample`, from the starts that a vector of `rows` names.
+        """Takes the windows that start at the given rows, as for a pass over a fixed data set.
 
-        Row `i` is the `i`-th valid step of `to_steps(state).flatten()`. One that is out of range
-        gives an invalid window.
+        Args:
+            state: The buffer's state.
+            rows: `[N]` ints. Row `i` is the `i`-th valid step of `to_steps(state).flatten()`. One
+                that is out of range gives an invalid window.
+            length: The rows from the start on.
+            before: The rows before the start.
+            pad: As for `sample`.
+
+        Returns:
+            A `ReplaySample` of `[before + length, N]` steps, with a uniform draw's probabilities.
+
+        Raises:
+            TypeError: `rows` is not a vector of ints.
 
         Examples:
-            >>> steps = Steps(None, [1, 2, 3], jnp.ones(3), [False, True, False])
-            >>> buffer = ReplayBuffer(8, 1)
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps(None, [1, 2, 3], [1.0, 1.0, 1.0], terminated=[False, True, False])
+            >>> buffer = ja.ReplayBuffer(8, 1)
             >>> chunks = buffer.windows(buffer.load(steps), [0, 2, 3], length=3, pad="edge").steps
             >>> chunks.action.T.tolist(), chunks.valid.sum(0).tolist()
             ([[1, 2, 2], [3, 3, 3], [0, 0, 0]], [2, 1, 0])
@@ -203,18 +278,41 @@ class ReplayBuffer:
         stack: int | None = None,
         pad: Pad = "zeros",
     ) -> Transitions:
-        """Draws steps whose targets are `reward + discount * value(next_observation)`.
+        """Draws n-step transitions, with replacement.
+
+        The target of each is `batch.reward + batch.discount * value(batch.next_observation)`. For a
+        drawn step `t`, let `k` be `n`, or as many steps as its run has left:
+
+            batch.reward = sum(discount ** i * reward[t + i] for i in range(k))
+            batch.discount = 0 if terminated[t + k - 1] else discount ** k
+            batch.next_observation = next_observation[t + k - 1]
+
+        A stack of frames goes back through its run, as an actor's `FrameStack` does. It also goes
+        over a lost life: a terminated step whose `next_observation` is exactly the observation of
+        a next step that is not `is_first`. A step whose earlier frames were overwritten, or lie
+        beyond a cut, is not `valid`.
 
         Args:
+            state: The buffer's state.
+            key: A random key.
+            batch_size: How many transitions to draw.
             discount: A scalar in [0, 1].
-            n: How many steps a target spans, or as many as its run has left.
-            stack: Makes both observations `[batch_size, stack, ...]`, oldest frame first. A step
-                whose earlier frames are gone is not `valid`.
-            pad: What precedes an episode's first frame: `"zeros"`, or copies of it (`"edge"`).
+            n: The most steps that a transition spans.
+            stack: Makes both observations `[batch_size, stack, ...]`, oldest frame first.
+            pad: What precedes an episode's first frame in a stack: `"zeros"`, as in ALE, or copies
+                of that frame (`"edge"`), as in Gymnasium's `FrameStackObservation`.
+
+        Returns:
+            `Transitions`, whose arrays lead with `[batch_size]`.
+
+        Raises:
+            ValueError: The buffer holds no `next_observation`.
 
         Examples:
-            >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, False], next_observation=[1, 2])
-            >>> buffer = ReplayBuffer(8, 1, share_observations=True)
+            >>> import jax
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps([0, 1], None, [1.0, 2.0], [False, False], next_observation=[1, 2])
+            >>> buffer = ja.ReplayBuffer(8, 1, share_observations=True)
             >>> state, key = buffer.load(steps), jax.random.key(0)
             >>> batch = buffer.sample_transitions(state, key, 20, discount=0.5, n=2)
             >>> sorted(set(zip(batch.reward.tolist(), batch.discount.tolist())))
@@ -236,19 +334,35 @@ class ReplayBuffer:
         stack: int | None = None,
         pad: Pad = "zeros",
     ) -> tuple[PyTree, jax.Array]:
-        """`(goal, distance)`: the observation from 1 to `horizon` steps after each drawn start.
+        """Draws a later observation of each drawn step's own run, to serve as its goal.
 
-        It stays in the run, whose final observation counts. Each distance in reach is equally
-        likely, or in proportion to `discount ** distance`. A start that is gone gives zeros.
+        The goal at distance 1 is the step's `next_observation`, and the furthest in reach is the
+        run's final observation. The cost grows with the logarithm of `horizon`.
 
         Args:
-            clip: Draws from all distances up to `horizon`. One beyond the run's end becomes that
-                of its final observation, as in OGBench.
-            stack: With `pad`, as in `sample_transitions`. A goal whose frames are gone is zeros.
+            state: The buffer's state.
+            key: A random key.
+            indices: Those of transitions, or of windows, whose starts then get the goals.
+            horizon: The greatest distance. It may exceed `2**26` only if a lane's room does not.
+            discount: Draws a distance in proportion to `discount ** distance`. By default all are
+                equally likely.
+            clip: Draws from all distances up to `horizon`, and not only from those in reach. One
+                beyond the run's end becomes that of its final observation, as in OGBench.
+            stack: As for `sample_transitions`.
+            pad: As for `sample_transitions`.
+
+        Returns:
+            `(goal, distance)`, with a row for each start. Both are zero where the start has been
+            overwritten, or a frame of the goal's stack is gone.
+
+        Raises:
+            ValueError: The buffer holds no `next_observation`, or the horizon is too large.
 
         Examples:
-            >>> steps = Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
-            >>> buffer, key = ReplayBuffer(8, 1), jax.random.key(0)
+            >>> import jax
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps([0, 1], None, [0.0, 0.0], [False, True], next_observation=[1, 2])
+            >>> buffer, key = ja.ReplayBuffer(8, 1), jax.random.key(0)
             >>> state = buffer.load(steps)
             >>> batch = buffer.sample_transitions(state, key, 50, discount=0.9)
             >>> goal, distance = buffer.sample_future(state, key, batch.indices, horizon=5)
@@ -265,10 +379,19 @@ class ReplayBuffer:
     def set_priorities(
         self, state: ReplayState, indices: Handles, priorities: ArrayLike
     ) -> ReplayState:
-        """Sets the priorities of sampled starts; among duplicates the largest wins.
+        """Sets the priorities of drawn steps, and returns the new state.
 
-        It skips rows overwritten since, and priorities that are negative, infinite or NaN. A
-        transition that lacked its earlier frames gets zero, whatever is passed.
+        It skips steps that were overwritten since the draw. If a step was drawn twice, the larger
+        priority wins. A transition that lacked its earlier frames gets zero, whatever is passed.
+
+        Args:
+            state: The buffer's state.
+            indices: Those of a draw from this buffer.
+            priorities: One for each transition or window. A step with zero is never drawn. A
+                priority that is negative, infinite or NaN is skipped.
+
+        Raises:
+            ValueError: The buffer has no `priority_exponent`, or the priorities have another shape.
         """
         self._check(state)
         priorities = edits.priorities_for(state, indices, priorities)
@@ -284,15 +407,23 @@ class ReplayBuffer:
         before: int | None = None,
         cross_episodes: bool | None = None,
     ) -> ReplayState:
-        """Writes `[before + length, num_windows]` extras back over the windows of a sample.
+        """Writes new extras over the windows that were drawn, and returns the new state.
 
-        It skips padding, and rows overwritten since. Some of a dict's keys will do. Where windows
-        overlap, the last wins.
+        It keeps stored carries or latents fresh. It skips padding, and steps that were overwritten
+        since the draw. Where windows overlap, the last wins.
 
         Args:
+            state: The buffer's state.
+            indices: Those of a draw from this buffer.
+            extras: `[before + length, num_windows, ...]`, nested like the stored ones. Some of a
+                dict's keys will do. For transitions, pass `x[None]`.
             before: How many rows of `extras` come before the starts. By default, all that were
                 drawn. Pass 0 to leave those as they are.
             cross_episodes: If given, it is checked against how the windows were drawn.
+
+        Raises:
+            ValueError: The buffer holds no extras, or these fit neither the stored ones nor the
+                windows.
         """
         self._check(state)
         extras = as_arrays(extras, "extras")
@@ -302,15 +433,23 @@ class ReplayBuffer:
         return dataclasses.replace(state, data=data)
 
     def to_steps(self, state: ReplayState) -> Steps:
-        """What it holds, as `[capacity // num_lanes, num_lanes]`: oldest first, padded in front."""
+        """All that the state holds, as `[capacity // num_lanes, num_lanes]` steps.
+
+        Each lane goes from its oldest step to its newest, and is padded in front. A step before a
+        cut is marked truncated.
+        """
         self._check(state)
         return reads.to_steps(state)
 
     def load(self, steps: Steps) -> ReplayState:
-        """A fresh state that holds all these steps, or else a `ValueError`.
+        """A fresh state that holds all the valid rows of these steps, each with a priority of 1.
 
-        Lanes that match the buffer's are kept. Otherwise the rows are divided into equal lanes,
-        and a run that this divides is marked truncated.
+        Args:
+            steps: `[T]` or `[T, B]`. If they have `num_lanes` lanes, those are kept. Otherwise the
+                rows are divided into equal lanes, and a run that this divides is marked truncated.
+
+        Raises:
+            ValueError: A step does not fit. To keep only the newest, use `init` and `add`.
         """
         steps = checked_steps(steps)
         state = _load(self, steps)

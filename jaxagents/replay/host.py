@@ -39,18 +39,28 @@ _TRACEABLE = "Call it outside jit and pass the batch in, or use the ReplayBuffer
 
 
 class HostReplay:
-    """The verbs of a `ReplayBuffer` without the state, for data that lives on the host. Host only.
+    """A replay in host memory or on disk, for data that is too large for the device. Host only.
 
-    Threads may add, sample and save at once. Batches arrive on the default device.
+    It has the methods of a `ReplayBuffer` without the state, and changes its NumPy arrays in place.
+    Batches arrive on the default device, and nothing else goes there. Threads may add, sample and
+    save at once. Ctrl-C waits for a write to end, so what is stored stays whole.
 
     Args:
         buffer: The settings.
-        example: As for `buffer.init`.
-        directory: Keeps the rows in memory-mapped scratch files there, in place of memory.
+        example: Steps like those that it will hold, as for `buffer.init`.
+        directory: Keeps the rows in memory-mapped scratch files there, which vanish with the
+            process. Their space is reserved at once, so that a disk cannot fill up in mid-run.
+
+    Raises:
+        OSError: The directory's disk has too little room.
+        TypeError: The steps hold typed random keys, which NumPy cannot. Store
+            `jax.random.key_data(key)`.
 
     Examples:
-        >>> steps = Steps([0, 1], None, [1.0, 2.0], [False, True], next_observation=[1, 2])
-        >>> replay = HostReplay(ReplayBuffer(8, 1, share_observations=True), steps)
+        >>> import jax
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps([0, 1], None, [1.0, 2.0], [False, True], next_observation=[1, 2])
+        >>> replay = ja.HostReplay(ja.ReplayBuffer(8, 1, share_observations=True), steps)
         >>> replay.add(steps)
         >>> batch = replay.sample_transitions(jax.random.key(0), 20, discount=0.5)
         >>> replay.size(), sorted(set(batch.next_observation.tolist()))
@@ -84,7 +94,10 @@ class HostReplay:
     def add(
         self, steps: Steps, *, priorities: ArrayLike | None = None, lanes: ArrayLike | None = None
     ) -> None:
-        """As `ReplayBuffer.add`. Large steps, such as memory maps, are read a piece at a time."""
+        """Appends the valid rows of `[T, B]` steps over the oldest, as `ReplayBuffer.add` does.
+
+        It reads them 8 MiB at a time and compiles nothing, so they may be long memory maps.
+        """
         require_concrete((priorities, lanes), "HostReplay", _TRACEABLE)
         data, flags = self._checked(steps)
         lanes = adding.as_lanes(lanes, self._buffer.num_lanes, steps.shape)
@@ -94,12 +107,12 @@ class HostReplay:
         self._write(partial(self._append, self._state, data, flags, lanes, priorities))
 
     def size(self) -> int:
-        """As `ReplayBuffer.size`."""
+        """How many steps it holds, over all lanes."""
         with self._reading:
             return int(self._whole().size())
 
     def can_sample(self, minimum: int = 1) -> bool:
-        """As `ReplayBuffer.can_sample`."""
+        """Whether it holds `minimum` steps, and one that can be drawn."""
         minimum = _to_numpy(as_arrays(minimum, "minimum"))
         with self._reading:
             tree = self._whole().priorities
@@ -115,14 +128,14 @@ class HostReplay:
         cross_episodes: bool = False,
         pad: Pad = "zeros",
     ) -> ReplaySample:
-        """As `ReplayBuffer.sample`."""
+        """Draws `[before + length, num_windows]` steps, as `ReplayBuffer.sample` does."""
         sizes = {"num_windows": num_windows, "length": length, "before": before}
         return self._read(self._buffer.sample, key, **sizes, cross_episodes=cross_episodes, pad=pad)
 
     def windows(
         self, rows: ArrayLike, *, length: int, before: int = 0, pad: Pad = "zeros"
     ) -> ReplaySample:
-        """As `ReplayBuffer.windows`."""
+        """Takes the windows that start at the given rows, as `ReplayBuffer.windows` does."""
         return self._read(self._buffer.windows, rows, length=length, before=before, pad=pad)
 
     def sample_transitions(
@@ -135,7 +148,7 @@ class HostReplay:
         stack: int | None = None,
         pad: Pad = "zeros",
     ) -> Transitions:
-        """As `ReplayBuffer.sample_transitions`."""
+        """Draws n-step transitions, as `ReplayBuffer.sample_transitions` does."""
         verb = self._buffer.sample_transitions
         return self._read(verb, key, batch_size, discount=discount, n=n, stack=stack, pad=pad)
 
@@ -150,12 +163,12 @@ class HostReplay:
         stack: int | None = None,
         pad: Pad = "zeros",
     ) -> tuple[PyTree, jax.Array]:
-        """As `ReplayBuffer.sample_future`."""
+        """Draws `(goal, distance)` for each drawn step, as `ReplayBuffer.sample_future` does."""
         options = {"horizon": horizon, "discount": discount, "clip": clip, "stack": stack}
         return self._read(self._buffer.sample_future, key, indices, **options, pad=pad)
 
     def set_priorities(self, indices: Handles, priorities: ArrayLike) -> None:
-        """As `ReplayBuffer.set_priorities`."""
+        """Sets the priorities of drawn steps, as `ReplayBuffer.set_priorities` does."""
         state, exponent = self._state, self._buffer.priority_exponent
         indices, given = _to_numpy((indices, edits.priorities_for(state, indices, priorities)))
         assert exponent is not None  # For mypy.
@@ -171,18 +184,25 @@ class HostReplay:
         before: int | None = None,
         cross_episodes: bool | None = None,
     ) -> None:
-        """As `ReplayBuffer.set_extras`."""
+        """Writes new extras over the windows that were drawn, as `ReplayBuffer.set_extras` does."""
         extras = as_arrays(extras, "extras")
         before = edits.check_extras(self._state, indices, extras, before, cross_episodes)
         indices, extras = _to_numpy((indices, extras))
         self._write(partial(edits.new_extras, self._state, indices, extras, before))
 
     def to_steps(self) -> Steps:
-        """As `ReplayBuffer.to_steps`, with NumPy leaves."""
+        """A copy of all that it holds, as from `ReplayBuffer.to_steps` but with NumPy leaves."""
         return _to_numpy(self._run(self._buffer.to_steps))
 
     def load(self, steps: Steps) -> None:
-        """As `ReplayBuffer.load`. These steps replace what it held, unless they are refused."""
+        """Replaces what it holds with these steps, laid out as by `ReplayBuffer.load`.
+
+        It reads them a piece at a time, as `add` does. The indices of earlier draws then name steps
+        that are gone.
+
+        Raises:
+            ValueError: A step does not fit. The replay is unchanged.
+        """
         data, flags = self._checked(steps)
         state, valid, source, apart = self._state, flags.valid, None, None
         if valid.shape[1] != self._buffer.num_lanes:
@@ -203,21 +223,48 @@ class HostReplay:
         self._write(replace, replaces=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a snapshot to one file, which replaces an older one only once it is complete.
+        """Writes a snapshot to one file, with little memory however large the replay is.
 
-        Other threads go on sampling. Their writes wait until the rows have been copied.
+        It replaces an older snapshot only once all of it is on the disk. So a kill or a full disk
+        leaves the last one whole, and the disk needs room for two. Other threads go on sampling,
+        and their writes wait while the rows are copied. A signal's handler may call it.
+
+        A snapshot is an uncompressed ZIP archive. Its `contents.json` has the settings and each
+        array's dtype and shape, and the other members hold the arrays' bytes.
+
+        Args:
+            path: The file. A killed `save` leaves a hidden `.partial` file beside it, which the
+                next process to save there removes. So give each process its own path.
+
+        Raises:
+            OSError: The path is a folder, or the file could not be written.
         """
         with snapshots.created(path) as file, self._saving:
             snapshots.write(file, self._buffer, self._whole())
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces what it holds with a snapshot from `save`, unless that is refused."""
+        """Replaces what it holds with a snapshot.
+
+        It reads the file twice, first to check it. Afterwards, use only indices that were drawn
+        from the saved steps or since, because others may name the wrong ones.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Raises:
+            ValueError: The file is damaged, or is from a replay with other settings or fields. The
+                replay is unchanged.
+        """
         with snapshots.opened(path, self._buffer, self._state) as snapshot:
             self._write(partial(snapshots.read, snapshot, self._state), replaces=True)
 
     @property
     def state(self) -> ReplayState:
-        """A copy of the state as `buffer` has it, with NumPy leaves. `save` needs no copy."""
+        """A copy of the state as its `ReplayBuffer` would have it, with NumPy leaves.
+
+        It moves the steps to the device or into an Orbax checkpoint. With a `directory`, the copy
+        is in scratch files there. Setting it copies a state in, with the same effect as `restore`.
+        """
         copy = self._allocate(self._state)
         with self._saving:
             _update(copy, self._whole())

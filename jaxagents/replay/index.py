@@ -48,15 +48,18 @@ class Heads(NamedTuple):
 @pytree
 @dataclasses.dataclass(frozen=True)
 class ReplayState:
-    """Opaque. Lane-major, so that a window is contiguous: a slot is `lane * (rows + 1) + row`.
+    """The steps and priorities that a `ReplayBuffer` holds, as an opaque pytree.
 
-    Each lane ends in a spare row of zeros. Padding is read from the first lane's.
-
-    Shared observations are a ring of their own, in which each step has a place. Its successor is
-    in the next place, where the next step of the run starts too if it has the same bits. A step is
-    held for as long as its observation is.
+    The name is for annotations. Make a state with the buffer's `init` or `load`, read it with
+    `to_steps`, and save it with Orbax.
     """
 
+    # Arrays are lane-major, so that a window is contiguous: a slot is `lane * (rows + 1) + row`.
+    # Each lane ends in a spare row of zeros. Padding is read from the first lane's.
+    #
+    # Shared observations are a ring of their own, in which each step has a place. Its successor is
+    # in the next place, where the next step of the run starts too if it has the same bits. A step
+    # is held for as long as its observation is.
     data: Fields  # [lanes, rows + 1, ...]
     marks: Any  # [lanes, rows + 1]
     places: Any  # [lanes, rows + 1], or None unless observations are shared

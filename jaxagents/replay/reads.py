@@ -23,22 +23,55 @@ from jaxagents.replay.priorities import fractions
 
 
 class ReplaySample(NamedTuple):
-    """Windows, the handles that `set_priorities` takes, and each start's probability."""
+    """Windows of steps, as a replay's `sample` and `windows` give them.
+
+    Attributes:
+        steps: `[before + length, num_windows]`. Row `before` holds the windows' starts.
+        indices: An opaque pytree that names the rows, for `set_priorities`, `set_extras` and
+            `sample_future` of the buffer that they came from.
+        probabilities: `[num_windows]`, each start's chance of being drawn, or zero if it is
+            invalid. With priorities and `cross_episodes`, that of a lane's first or last whole
+            window includes the chances of the steps beyond its start.
+    """
 
     steps: Steps
     indices: Handles
     probabilities: jax.Array
 
     def importance_weights(self, exponent: ArrayLike = 1.0) -> jax.Array:
-        """`probabilities ** -exponent`, scaled so that the batch's largest is 1; 0 if invalid."""
+        """`[num_windows]` weights for the loss, which undo the bias of drawing by priority.
+
+            weight = (smallest probability of the valid windows / probability) ** exponent
+
+        So the largest is 1. An invalid window gets 0.
+
+        Args:
+            exponent: A scalar from 0, for no correction, to 1, for a full one.
+        """
         return _importance_weights(self.probabilities, exponent)
 
 
 class Transitions(NamedTuple):
     """A batch whose targets are `reward + discount * value(next_observation)`.
 
-    `action`, `extras` and `info` are the first step's. A row that is not `valid` holds zeros.
-    Where `discount` is zero, so is each NaN or infinity of `next_observation`.
+    A replay's `sample_transitions` gives it. Every array leads with `[batch_size]`.
+
+    Attributes:
+        observation: The drawn step's, or the stack of frames that ends in it.
+        action: The drawn step's.
+        reward: The discounted sum over the steps that the transition spans.
+        discount: What the successor's value counts for, shaped like `reward`. It is zero after a
+            termination, but not at a time limit.
+        next_observation: The successor of the last step spanned. Where `discount` is zero, each
+            NaN or infinity in it is made zero, so that a simulation that ends by blowing up spoils
+            no target.
+        extras: The drawn step's.
+        info: The drawn step's.
+        valid: False where nothing could be drawn, or a stack's earlier frames are gone. Such a row
+            holds zeros.
+        indices: An opaque pytree that names the rows, for `set_priorities`, `set_extras` and
+            `sample_future` of the buffer that they came from.
+        probabilities: Each step's chance of being drawn, or zero if it is not `valid`.
     """
 
     observation: PyTree
@@ -53,7 +86,15 @@ class Transitions(NamedTuple):
     probabilities: jax.Array
 
     def importance_weights(self, exponent: ArrayLike = 1.0) -> jax.Array:
-        """`probabilities ** -exponent`, scaled so that the batch's largest is 1; 0 if invalid."""
+        """`[batch_size]` weights for the loss, which undo the bias of drawing by priority.
+
+            weight = (smallest probability of the valid rows / probability) ** exponent
+
+        So the largest is 1. A row that is not `valid` gets 0.
+
+        Args:
+            exponent: A scalar from 0, for no correction, to 1, for a full one.
+        """
         return _importance_weights(self.probabilities, exponent)
 
 

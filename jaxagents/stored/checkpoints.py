@@ -23,15 +23,36 @@ _STEP_PREFIXES = ("", "step", "checkpoint", "ckpt")
 def restore(path: str | os.PathLike[str], like: Tree, *, partial: bool = False) -> Tree:
     """Opens an Orbax checkpoint that any release wrote, and brings its states up to date.
 
-    Host only. Another structure or shape is refused by its path, as is a value that the dtype in
-    `like` cannot hold.
+    Host only. Orbax's own `restore` opens today's states too, but lets some mismatches through. In
+    a run of several processes, each of them calls this.
 
     Args:
         path: The folder that a checkpointer wrote. Or a `CheckpointManager`'s, for its latest
-            step; or that of one step.
-        like: A tree like the saved one, such as a fresh state, or its `jax.eval_shape`. It gives
-            the containers, the static settings, and each leaf's dtype and devices.
-        partial: Reads only what `like` has. Leave a dict's key out, or put None in a field's place.
+            finished step; or that of one step or item.
+        like: A tree like the saved one, such as a fresh state or its `jax.eval_shape`. It gives
+            the containers, each leaf's dtype and devices, and static settings such as specs and
+            batch sizes, which a checkpoint does not hold. Restore shapes that have explicit mesh
+            axes under `jax.set_mesh`.
+        partial: Reads only what `like` has. Leave a dict's key out, or put `None` in a field's
+            place. A replay's state comes whole or not at all.
+
+    Returns:
+        `like`, with the saved values.
+
+    Raises:
+        FileNotFoundError: There is no such folder.
+        ValueError: The folder is damaged, or holds no checkpoint or several runs. Or the trees
+            differ, at a path that the error names: a leaf has another shape, its dtype cannot hold
+            a value, or a field is missing, extra or `None` on one side.
+
+    Examples:
+        >>> import tempfile
+        >>> import orbax.checkpoint as ocp
+        >>> import jaxagents as ja
+        >>> with tempfile.TemporaryDirectory() as folder, ocp.PyTreeCheckpointer() as checkpointer:
+        ...     checkpointer.save(f"{folder}/run", {"updates": 7, "epsilon": 0.5})
+        ...     ja.restore(f"{folder}/run", {"updates": 0}, partial=True)
+        {'updates': 7}
     """
     import orbax.checkpoint as ocp  # Slow to import.
 

@@ -5,7 +5,11 @@ elsewhere, and run this from the `tests` folder, with the `test` extra and the o
 
     PYTHONPATH=<the release's checkout> python -m stored.write v4
 
-Commit the new folder; the tests find it. Never rewrite an old one: it stands for users' files.
+Commit the new folder; the tests find it, open each file and check that its run goes on. Never
+rewrite an old one: it stands for users' files. Pickled collectors are written by collectors.py.
+
+If a test of an old folder fails, mend jaxagents/stored: layouts.py upgrades a class whose fields
+changed, and pickles.py lists each class or public function that moved.
 
 v1 was written by commit 2f28998, and each later folder by the commit that added it, on Python 3.11
 and JAX 0.10.2.

@@ -133,18 +133,26 @@ class _Padded(_Options):
 
 @pytree
 class ArrayDataset(Generic[Batch]):
-    """Batches along the first axis of a pytree of arrays. Read it with `dataset_iterator`.
+    """Cuts a pytree of arrays into batches along their first axis, on the device.
+
+    Loop over it, or read it in compiled code with `dataset_iterator`. It is a pytree itself. Rows
+    move and are shuffled as in `minibatches`.
 
     Args:
         tree: Leaves of shape `[N, ...]`. A batch has leaves of shape `[batch_size, ...]`.
         batch_size: The rows in a batch.
         shuffle_key: Gives each epoch a fresh random order. Without it rows keep their order.
-        repeat: Whether to start another epoch at the end, for ever.
+        repeat: Whether epochs follow each other for ever. No batch spans two.
         drop_remainder: Whether to leave out the rows that fill no whole batch. If False, each
             batch is a pair `(tree, valid)`, and an epoch's last one is padded with zeros.
 
+    Raises:
+        ValueError: The leaves differ in length, or `repeat` has no batch to repeat.
+
     Examples:
-        >>> for batch, valid in ArrayDataset(jnp.arange(1, 6), 3, drop_remainder=False):
+        >>> import numpy as np
+        >>> import jaxagents as ja
+        >>> for batch, valid in ja.ArrayDataset(np.arange(1, 6), 3, drop_remainder=False):
         ...     print(batch, valid)
         [1 2 3] [ True  True  True]
         [4 5 0] [ True  True False]

@@ -65,7 +65,14 @@ def require_single(position: Any, fix: str) -> None:
 
 
 class DatasetIterator(abc.ABC, Generic[Batch]):
-    """A position in a sequence of batches, as a pytree. `dataset_iterator` makes one.
+    """A position in a sequence of batches, as `dataset_iterator` gives it.
+
+    It is a pytree, and eagerly also a Python iterable: `for batch in iterator` works. The name is
+    for annotations, such as `DatasetIterator[ja.Steps]`, whose parameter is the type of a batch.
+
+    NumPy leaves come back as JAX arrays. A type checker knows that of a bare array, and types a
+    flat dict of arrays as `dict[str, jax.Array]`, or as `Any` if their shapes or dtypes are `Any`.
+    Any other tree keeps its declared type.
 
     Attributes:
         position: How many batches have been used: of a Python source since it was opened, and of

@@ -22,15 +22,34 @@ def dataset_iterator(dataset: Iterable[Array | float | Arrays]) -> DatasetIterat
 def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
     """Returns an iterator at the first batch: a pytree for `get_next` and `has_next`.
 
-    Over an `ArrayDataset` it is a pure value, which can be built under `jit`, mapped, saved and
-    replayed. Over any other iterable of equally shaped pytrees it is single-use: the first batch
-    is read now, and compiled code fetches the rest from the host, one at a time.
+    Over an `ArrayDataset` it is a pure value, which can be built under `jit`, mapped with `vmap`,
+    saved with its data, and read again from an old position.
+
+    Any other iterable is a *Python source*, which stays on the host:
+
+    - Each position can be read once, so neither `vmap` nor `jax.checkpoint` can take a read.
+    - The source is read one batch ahead, so that `has_next` knows the answer. The first is read
+      now, which is host only. An empty source gives no shapes, so compiled `get_next` refuses it.
+    - Compiled code fetches each batch by a host callback, and a compiled call that returns the
+      iterator waits for its own result. Sources whose batches are alike share one program.
+    - A source's error is raised when its batch is asked for: as it is eagerly, and as JAX's runtime
+      error from compiled code.
+    - Ctrl-C drops no batch silently. Reading on gives all the rest, or raises an error where one is
+      missing. Then open the source again.
+    - The source is released with the last iterator over it, so keep the iterator and not just its
+      leaves.
+
+    Args:
+        dataset: An `ArrayDataset`, or an iterable of pytrees of one structure, shape and dtype.
+
+    Raises:
+        TypeError: `dataset` is a mapping, `Steps` or text, or is not iterable.
 
     Examples:
-        >>> def step(iterator, _):
-        ...     return get_next(iterator)
-        >>> iterator = dataset_iterator(n * n for n in range(5))
-        >>> iterator, batches = jax.lax.scan(step, iterator, length=3)
+        >>> import jax
+        >>> import jaxagents as ja
+        >>> iterator = ja.dataset_iterator(n * n for n in range(5))
+        >>> iterator, batches = jax.lax.scan(lambda it, _: ja.get_next(it), iterator, length=3)
         >>> batches.tolist(), [int(batch) for batch in iterator]
         ([0, 1, 4], [9, 16])
     """
@@ -49,17 +68,30 @@ def dataset_iterator(dataset: Iterable[Any]) -> DatasetIterator[Any]:
 def get_next(
     iterator: DatasetIterator[Batch], *, check: bool = True
 ) -> tuple[DatasetIterator[Batch], Batch]:
-    """Returns the advanced iterator, and the batch.
+    """Reads one batch, eagerly or in compiled code.
 
-    Past the end it raises `StopIteration` eagerly, and JAX's runtime error when compiled. That
-    error needs a host callback; `check=False` leaves it out, and gives a batch of zeros instead.
+    Args:
+        iterator: From `dataset_iterator`, or from the last call.
+        check: Whether reading past the end is an error. If False, it gives zeros. In compiled code
+            the check needs a host callback, which slows dispatch and rules out `jax.export` and the
+            persistent compilation cache. An `ArrayDataset` that repeats has no end to check.
+
+    Returns:
+        `(iterator, batch)`: the advanced iterator, and a pytree of JAX arrays.
+
+    Raises:
+        StopIteration: No batch is left. Compiled code raises JAX's runtime error, here and below.
+        ValueError: A Python source was read twice at one position, its batch is unlike the first,
+            or a 64-bit value does not fit while x64 is off.
 
     Examples:
+        >>> import jax
         >>> import numpy as np
-        >>> iterator = dataset_iterator(ArrayDataset(np.arange(4), 2))
-        >>> iterator, first = get_next(iterator)
-        >>> iterator, second = jax.jit(get_next)(iterator)
-        >>> first.tolist(), second.tolist(), bool(has_next(iterator))
+        >>> import jaxagents as ja
+        >>> iterator = ja.dataset_iterator(ja.ArrayDataset(np.arange(4), 2))
+        >>> iterator, first = ja.get_next(iterator)
+        >>> iterator, second = jax.jit(ja.get_next)(iterator)
+        >>> first.tolist(), second.tolist(), bool(ja.has_next(iterator))
         ([0, 1], [2, 3], False)
     """
     if not isinstance(check, bool):
@@ -69,7 +101,11 @@ def get_next(
 
 
 def has_next(iterator: DatasetIterator[Any]) -> jax.Array:
-    """Whether a batch is left, as a boolean scalar. It reads nothing and needs no callback."""
+    """Whether a batch is left, as a boolean scalar. It reads nothing and needs no callback.
+
+    Args:
+        iterator: From `dataset_iterator` or `get_next`.
+    """
     return _checked(iterator)._has_next()
 
 

@@ -78,7 +78,9 @@ def minibatches(
 def minibatches(
     key: Array, tree: PyTree, num_minibatches: int, *, axis: PyTree = 0, batch_dims: int = 1
 ) -> PyTree:
-    """Shuffles every leaf alike along `axis`, and stacks equal parts on a new first axis.
+    """Shuffles every leaf alike, and stacks equal parts on a new first axis, ready for `scan`.
+
+    `Steps` keep each row's `is_first`, wherever the row moves.
 
     Args:
         key: Decides the order. Every order is equally likely.
@@ -86,17 +88,24 @@ def minibatches(
         num_minibatches: `M`, which must divide `N`.
         axis: What to shuffle: 0 for steps, or 1 to keep the lanes of `[T, B]` whole. It may be a
             prefix of `tree`, such as `(1, 0)` for `[T, B]` steps beside a `[B, H]` carry.
-        batch_dims: How many axes, from `axis` on, are first merged into the one of size `N`.
-            With 2, the rows of `[T, B]` are shuffled across both time and lanes.
+        batch_dims: How many axes, from `axis` on, are first merged into the one of size `N`. They
+            must have one shape in every leaf. With 2, the rows of `[T, B]` are shuffled across both
+            time and lanes.
 
     Returns:
-        `[M, N / M, ...]` leaves for `axis=0`, `[M, T, N / M, ...]` for `axis=1`, and so on.
+        JAX arrays: `[M, N / M, ...]` for `axis=0`, `[M, T, N / M, ...]` for `axis=1`, and so on.
+
+    Raises:
+        ValueError: The leaves differ along those axes, or `M` does not divide `N`.
 
     Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxagents as ja
         >>> rollout = {"reward": jnp.zeros((5, 8)), "observation": jnp.zeros((5, 8, 3))}
-        >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, axis=1))
+        >>> jax.tree.map(jnp.shape, ja.minibatches(jax.random.key(0), rollout, 4, axis=1))
         {'observation': (4, 5, 2, 3), 'reward': (4, 5, 2)}
-        >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 4, batch_dims=2))
+        >>> jax.tree.map(jnp.shape, ja.minibatches(jax.random.key(0), rollout, 4, batch_dims=2))
         {'observation': (4, 10, 3), 'reward': (4, 10)}
     """
     key = as_key(key, "key")

@@ -27,20 +27,33 @@ def from_minari(
     info: bool | Sequence[str] = False,
     observation_keys: Sequence[str] | None = None,
 ) -> Steps:
-    """Loads a data set as `[N]` steps with `next_observation`, episode after episode. Host only.
+    """Loads a Minari data set as steps, episode after episode. Host only.
 
-    An episode that did not terminate is marked truncated. Values take JAX's dtypes, so float64 is
-    exact under x64 and rounded to float32 otherwise. NaN rewards are kept, with a warning.
+    The flags are taken as stored, and an episode that did not terminate is marked truncated. `Dict`
+    and `Tuple` spaces give dicts and tuples. Values take JAX's dtypes, so float64 is exact under
+    x64 and rounded to float32 otherwise. Images that were stored as JPEG, as Minari's own tools do
+    by default, load as decoded. NaN rewards are kept, with a warning.
+
+    It takes linear time and compiles nothing. A progress bar appears after two seconds, unless
+    `TQDM_DISABLE=1` is set. Minari keeps no checksums, so damage goes unnoticed if the files still
+    decode. Arrow and Parquet episodes of over 32,767 steps load only if Minari 0.6 or later both
+    wrote and reads them.
 
     Args:
         dataset: A `MinariDataset`, filtered or split if you like, or the id of a local one.
-            Nothing is ever downloaded.
-        info: Loads each step's info: all of it if True, or else these keys.
-        observation_keys: Loads only these keys of a dict observation.
+            Nothing is downloaded.
+        info: Loads each step's info: all of it if True, or else these keys. The reset's info is
+            left out. Every episode must have the first one's keys and shapes.
+        observation_keys: Loads only these keys of a `Dict` observation, to leave out text or
+            images.
+
+    Returns:
+        `[N]` steps on the device, with `next_observation` and `is_first`.
 
     Raises:
-        ValueError: A file is damaged, an episode disagrees with its metadata or its spaces, or a
-            space is not numeric.
+        ValueError: A file is missing or damaged, a space is not numeric, or an episode is faulty:
+            it disagrees with its metadata or its spaces, has an end flag before its last step, or
+            holds a value that its dtype cannot. The error names the file or the episode.
     """
     episodes = EpisodeReader(dataset, "from_minari", info, observation_keys)
     tqdm = import_optional("tqdm", "from_minari").tqdm
@@ -58,17 +71,25 @@ def stream_minari(
     info: bool | Sequence[str] = False,
     observation_keys: Sequence[str] | None = None,
 ) -> Iterable[Steps]:
-    """Reads a data set of any size as `[capacity]` chunks of whole episodes. Host only.
+    """Reads a Minari data set of any size, in chunks of whole episodes. Host only.
 
-    Each chunk holds as many of the next episodes as fit, as `from_minari` would give them, and
-    then invalid rows of zeros. Its leaves are NumPy arrays. Every loop over the result, or
-    `dataset_iterator` of it, is a new pass that reads one chunk at a time.
+    Each chunk holds as many of the next episodes as fit, as `from_minari` would give them, and then
+    invalid rows of zeros. So one compilation serves all chunks. An episode is checked when its
+    chunk is read. Memory holds that chunk, and a few integers for each episode.
 
     Args:
-        dataset: A `MinariDataset`, or the id of a local one.
+        dataset: A `MinariDataset`, or the id of a local one. Episodes come in the order that its
+            `episode_indices` have now.
         capacity: The rows in a chunk: at least the length of the longest episode.
         info: As for `from_minari`.
         observation_keys: As for `from_minari`.
+
+    Returns:
+        An iterable of `[capacity]` steps with NumPy leaves. `len` counts the chunks. Every loop
+        over it, or `dataset_iterator` of it, is a new pass.
+
+    Raises:
+        ValueError: An episode is longer than `capacity`, or as for `from_minari`.
     """
     capacity = static_int(capacity, "capacity", minimum=1)
     return _Chunks(EpisodeReader(dataset, "stream_minari", info, observation_keys), capacity)

@@ -22,26 +22,47 @@ if TYPE_CHECKING:
 
 
 class MinariWriter:
-    """Records rollout after rollout as the episodes of a local data set. Host only.
+    """Records rollout after rollout as the episodes of a local Minari data set. Host only.
 
-    Episodes that span rollouts are joined, and each goes to a hidden folder as it ends. They
-    appear in the data set at `flush` or `close`, once they have been read back and found equal.
-    Leaving a `with` block closes the writer, even through an error.
+    Episodes that span rollouts are joined, and memory holds only those under way. Each goes to a
+    hidden folder as it ends, and appears in the data set at `flush` or `close`. Leaving a `with`
+    block closes the writer, even through an error or Ctrl-C. But an overwrite that fails before
+    its first flush is thrown away, and the old data set stays.
 
     Threads and signals' handlers may call it at any time: the calls take turns. Ctrl-C waits for
     the call under way, so each is done whole or not at all.
 
+    Values are stored exactly, in the dtypes of their spaces, with these changes:
+
+    - Every `Discrete` is int64, and rewards that are not float32 become float64. In Arrow and
+      Parquet, all rewards take the dtype of the first ones.
+    - Lists and named tuples come back as tuples, and specs lose their names.
+    - Minari keeps the reset's info before those of the steps, and gets zeros for it. An info's
+      floats of under 32 bits become float32. In Arrow and Parquet, an info of shape `[1]` loads
+      as a scalar.
+    - Each episode's metadata gains Minari's usual statistics, such as `rewards_sum`.
+
     Args:
-        dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
-        observation_spec: Specs of one observation, nested in dicts and tuples.
+        dataset_id: Such as `"expert-v0"` or `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
+            A namespace has at least two characters.
+        observation_spec: Specs of one observation, nested in dicts and tuples. Keys are strings
+            without `/`.
         action_spec: The same for one action.
-        env: A Gymnasium environment, its id or its spec, for Minari's `recover_environment`.
-        append: Add to the data set that has this id, if there is one.
-        overwrite: Replace it.
-        data_format: `"hdf5"`, or `"arrow"` or `"parquet"` for episodes of up to 32,767 steps. By
+        env: One Gymnasium environment, its id or its spec, for Minari's `recover_environment`. It
+            is made once as a check, and its spaces become the data set's.
+        append: Adds to the data set that has this id, if there is one, and keeps its spaces.
+            Several writers may append at once. Give the `info` that the data set has: Minari 0.5
+            cannot loop over Arrow episodes whose infos differ.
+        overwrite: Replaces that data set, at the first flush. The disk needs room for both.
+        data_format: `"hdf5"`, `"arrow"` or `"parquet"`. The last two take no empty array, no
+            episode of over 32,767 steps and, before Minari 0.6, no dict within the `info`. By
             default that of the data set that is added to, or else `"hdf5"`.
-        jpeg_encoding: Store uint8 images of 32 by 32 and up as JPEG, which changes their pixels.
-            By default as in the data set that is added to, or else not.
+        jpeg_encoding: Stores uint8 images of 32 by 32 and up, `[H, W]` or `[H, W, 3]`, as JPEG,
+            which changes their pixels. By default as in the data set that is added to, or else not.
+
+    Raises:
+        ValueError: The id is malformed or taken, the format cannot hold the specs, or the settings
+            differ from those of the data set that is added to.
     """
 
     def __init__(
@@ -75,31 +96,69 @@ class MinariWriter:
 
     @property
     def num_episodes(self) -> int:
-        """The whole episodes that this writer has been given."""
+        """How many whole episodes this writer has been given."""
         return self._draft.written
 
     @property
     def num_dropped(self) -> int:
-        """The episodes whose start or end it did not see. `close` adds those still under way."""
+        """How many episodes it left out, because it did not see their start or their end.
+
+        `close` adds those that are still under way.
+        """
         return self._joiner.dropped
 
     def add(self, steps: Steps) -> None:
-        """Takes the next `[T]` or `[T, B]` steps or, if it raises an error, none of them.
+        """Takes the next rollout or, if it raises an error, none of it.
 
-        They need a `next_observation`, and may have an `info` of nested dicts, but no `extras`.
+        Episodes are numbered by the call in which they end, and then lane after lane. One that is
+        under way is dropped if the next call begins a new episode, or does not start from its last
+        successor, up to the rounding that `ReplayBuffer.add` allows. One that an invalid row
+        follows, or that `is_first` cuts off within a call, is stored as truncated, unless a later
+        step goes on from it.
+
+        h5py can crash the process after a failed write, at once or as Python exits. So the writer
+        first checks for twice each episode's size in free space, with 4 MiB to spare. That cannot
+        foresee a quota, or another program filling the disk. No data set is harmed, but if an HDF5
+        write fails, save the steps since the last flush in another way at once.
+
+        Args:
+            steps: `[T]` or `[T, B]`, with the lanes and the `info` of the first call. They need a
+                `next_observation` and one reward a step. They may have an `info` of nested dicts of
+                real numbers, but no `extras`. Invalid rows are left out.
+
+        Raises:
+            ValueError: The steps are not as above, or do not fit the specs, though floats may
+                exceed their bounds. Or a `next_observation` is not its run's next row: Minari
+                stores each observation once.
+            OSError: The disk has too little room.
         """
         self._alone(self._add, storable(steps, "MinariWriter.add"))
 
     def flush(self) -> None:
-        """Puts the episodes that have ended into the data set, where a kill cannot lose them."""
-        self._alone(self._flush)
+        """Puts the episodes that have ended into the data set, where a kill cannot lose them.
 
-    def close(self) -> MinariDataset:
-        """Flushes, drops the unfinished episodes, and returns the data set.
+        It waits for the disk, opens the new files again, and compares their metadata and a checksum
+        of every value. Then one rename makes all the new episodes appear. A kill may leave a
+        `.writing-*` folder, which Minari ignores and you can delete, like an append's `.lock` file.
+        A kill between the two renames of an overwrite leaves the old data set in `.replaced-*`.
+
+        An append neither copies nor changes a stored episode. An HDF5 file cannot be changed safely
+        in place, so each later flush adds a `part-*.hdf5`, and `main_data.hdf5` becomes a list of
+        links to the parts. Copying that list is the only cost that grows with the data set. On a
+        disk without hard links the new files are copied too, as is the old HDF5 file at the first
+        append.
 
         Raises:
             OSError: The disk has too little room, or did not keep what was written. The episodes
-                stay in their hidden folder, and `close` may be tried again.
+                stay in their hidden folder, and you can try again.
+        """
+        self._alone(self._flush)
+
+    def close(self) -> MinariDataset:
+        """Flushes, drops the episodes under way, and returns the data set.
+
+        Raises:
+            OSError: As for `flush`. You can try again.
             ValueError: No episode ended, so there is no data set.
         """
         self._alone(self._close)
@@ -190,13 +249,32 @@ def to_minari(
     env: Any = None,
     append: bool = False,
 ) -> MinariDataset:
-    """Writes each run as an episode, with one use of a `MinariWriter`, whose options it takes.
+    """Writes steps as a local Minari data set, with one use of a `MinariWriter`. Host only.
 
-    Runs go lane after lane, and one that did not terminate is marked truncated. A call that fails
-    leaves no new data set, and any old one as it was. Ctrl-C waits once every episode is drafted.
-    To append, pass the data set's own `data_format` and `jpeg_encoding`. Host only.
+    Each run becomes an episode, lane after lane, and one that did not terminate is marked
+    truncated. Minari cannot mark an episode as carried on, so a run that opens in mid-episode comes
+    back with `is_first` set. To join consecutive rollouts, use a writer.
+
+    A call that fails leaves no new data set, and any old one as it was. Once every episode is
+    written, Ctrl-C waits for the flush.
+
+    Args:
+        steps: `[T]` or `[T, B]`, as for `MinariWriter.add`.
+        dataset_id: Such as `"cartpole/expert-v0"`, under `MINARI_DATASETS_PATH`.
+        observation_spec: Specs of one observation, nested in dicts and tuples.
+        action_spec: The same for one action.
+        data_format: `"hdf5"`, `"arrow"` or `"parquet"`. To append, pass the data set's own.
+        jpeg_encoding: Stores images as JPEG, which changes their pixels. To append, pass the data
+            set's own.
+        overwrite: Replaces the data set that has this id, if there is one.
+        env: One Gymnasium environment, its id or its spec, for Minari's `recover_environment`.
+        append: Adds to the data set that has this id, if there is one.
+
+    Returns:
+        The `MinariDataset`.
 
     Raises:
+        ValueError: No row is valid, or a `MinariWriter` refuses the settings or the steps.
         OSError: The disk has too little room, or did not keep what was written.
     """
     writer = MinariWriter(
