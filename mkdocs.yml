@@ -27,6 +27,7 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            merge_init_into_class: true
             separate_signature: true
             line_length: 80
             show_overloads: false

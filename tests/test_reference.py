@@ -40,11 +40,9 @@ def missing(entries):
             # A member has a heading or is among the attributes, in its class or in a base.
             owners = shown.union(*(paths[id(x), x.__name__] & explained for x in value.__mro__))
             for member in members(value):
+                listed = rf"<code>(<[^>]*>)*{member}(</\w+>)*</code>"
                 if not any(
-                    f"{x}.{member}" in explained
-                    or f"<code>{member}</code>" in entries[x]
-                    or f">{member}</a></code>" in entries[x]
-                    for x in owners
+                    f"{x}.{member}" in explained or re.search(listed, entries[x]) for x in owners
                 ):
                     yield f"{min(shown)}.{member}"
 
