@@ -12,7 +12,7 @@ import jax
 
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents.compiling import lifting
-from jaxagents.compiling.guard import unchanged
+from jaxagents.compiling.guard import editable, unchanged
 from jaxagents.compiling.programs import Programs, Watched
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -146,12 +146,12 @@ class _Jitted:
             def run(owner: Any, args: Any, kwargs: Any) -> Any:
                 return function(owner, *args, **kwargs) if is_method else function(*args, **kwargs)
 
-            modules = [*map(type, originals.nodes)] if originals else []
-            with watched.tracing((args, kwargs, modules)):
+            nodes, given = originals.nodes if originals else [], (args, kwargs)
+            with watched.tracing((*given, [*map(type, nodes)]), editable(given, nodes)):
                 if state is None or originals is None:
                     with unchanged(name, roots, []):
                         return run(owner, args, kwargs), None
-                with unchanged(name, roots + originals.named_arguments(), originals.nodes):
+                with unchanged(name, roots + originals.named_arguments(), nodes):
                     return originals.run_on_copies(state, run, args, kwargs)
 
         # jax.jit reads the signature to match argument numbers with names.

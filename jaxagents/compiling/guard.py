@@ -18,6 +18,7 @@ import jax
 from jaxagents._core.chunks import is_mapped
 from jaxagents._core.errors import mistake
 from jaxagents._core.optional import is_nnx_type
+from jaxagents._core.types import Array
 from jaxagents._core.unstable import wait_for_programs
 from jaxagents.compiling import lifting
 from jaxagents.compiling.names import LIBRARIES, MISSING, attributes_of, package_of
@@ -122,6 +123,25 @@ def _watch(roots: Iterable[tuple[str, Any]], lifted: set[int]) -> list[Callable[
             children += [(f"{path}.{name}", item) for name, item in attributes.items()]
         queue.extend((*child, copied) for child in children)
     return checks
+
+
+def editable(arguments: Any, nodes: list[Any]) -> Iterator[Any]:
+    """The static objects of a call. `jax.jit` holds these very ones, so it sees no edit to them.
+
+    Those of an NNX object come in a namespace, which stands for it without its weights.
+    """
+
+    def is_editable(value: Any) -> bool:
+        parts = [value, *jax.tree.leaves(value, lifting.is_nnx)]
+        is_data = any(lifting.is_nnx(x) or isinstance(x, Array) for x in parts)
+        is_plain = any(isinstance(x, _MUTABLE_CONTAINERS) or not _is_opaque(x) for x in parts)
+        return is_plain and not is_data
+
+    yield from filter(is_editable, jax.tree.leaves(arguments))
+    for node in nodes:
+        own = {} if _is_opaque(node) else vars(node)
+        if held := {k: x for k, x in own.items() if is_editable(x) and "_pytree__" not in k}:
+            yield types.SimpleNamespace(**held, __name__=type(node).__name__)
 
 
 @contextlib.contextmanager

@@ -97,7 +97,7 @@ class Walk:
     """Finds the `nodes` of `function`, which may also be a container of functions.
 
     Args:
-        others: More classes and functions to follow.
+        others: More classes, functions and objects to follow.
         attributes: More to take of every object: those that a library's code reads.
         logs: The paths of containers to leave out.
 

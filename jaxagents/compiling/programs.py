@@ -53,12 +53,12 @@ class Watched(Generic[Compiled]):
                 self.snapshot = self._snapshot_now()
 
     @contextlib.contextmanager
-    def tracing(self, arguments: PyTree = None) -> Iterator[Any]:
+    def tracing(self, arguments: PyTree = None, objects: Iterable[Any] = ()) -> Iterator[Any]:
         """Gives the function to trace, and notes what it names. Raises if the trace moves that.
 
-        The methods of its `arguments` are followed too.
+        The methods of its `arguments` are followed too, and what the code names of `objects`.
         """
-        self._others |= {id(x): x for x in _code_in(arguments)}
+        self._others |= {id(x): x for x in (*_code_in(arguments), *objects)}
         function = self._function()
         self.snapshot = before = self._snapshot_now()
         with traces_of(self._version):

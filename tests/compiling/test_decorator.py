@@ -210,6 +210,17 @@ def test_a_class_from_exec_is_guarded():
         function_in_tf1(names["Tally"]().step)()
 
 
+def test_a_static_argument_that_is_edited_in_place_is_read_again():
+    class Settings:
+        rate = 1.0
+
+    scale = function_in_tf1(static_argnums=0)(lambda settings, x: settings.rate * x)
+    settings = Settings()
+    assert scale(settings, 3.0) == 3
+    settings.rate = 2.0
+    assert scale(settings, 3.0) == 6
+
+
 def test_a_static_argument_is_guarded():
     owner = Stateful()
     with pytest.raises(TypeError, match=r"args\[0\]\.log"):

@@ -1,5 +1,6 @@
 import copy
 import functools
+import types
 
 import chex
 import jax
@@ -222,6 +223,35 @@ def test_a_static_list_is_guarded():
     with pytest.raises(TypeError, match=r"self\.log: expected no change"):
         module.step()
     assert module.count[...] == 0
+
+
+def test_settings_that_are_edited_in_place_are_read_again():
+    class Settings:
+        rate, unread = 1.0, 0
+
+    class Scaled(Counter):
+        def __init__(self):
+            super().__init__()
+            self.settings, self.rates = Settings(), [1.0]
+            self.parts = (types.SimpleNamespace(rate=1.0),)
+
+        @function_in_tf1
+        @chex.assert_max_traces(4)
+        def step(self):
+            self.add()
+            return self.settings.rate * self.rates[0] * self.parts[0].rate
+
+    model = Scaled()
+    model.step()
+    model.settings.unread = 1
+    assert model.step() == 1
+    model.settings.rate = 2.0
+    assert model.step() == 2
+    model.rates[0] = 3.0
+    assert model.step() == 6
+    model.parts[0].rate = 5.0
+    assert model.step() == 30
+    assert model.count[...] == 5
 
 
 def test_weights_that_would_go_stale_are_refused():
