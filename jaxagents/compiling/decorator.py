@@ -44,25 +44,54 @@ def function_in_tf1(function: _Function, /, **options: Any) -> _Function: ...
 @overload
 def function_in_tf1(**options: Any) -> Callable[[_Function], _Function]: ...
 def function_in_tf1(*args: Any, **options: Any) -> Any:
-    """Returns a decorator that applies `jax.jit` with `options`. It also works bare.
+    """`jax.jit` for methods and functions that update their objects, under TF-Agents' name.
 
-    Flax NNX objects, as the method's owner or among the arguments, are read afresh at each call
-    and updated in place. What else it names, of its owner, closure or globals, is compiled in, and
-    compiled again when it changes. A method that changes a plain owner raises `TypeError`.
-    Argument numbers in `options` don't count `self`.
+    Use it bare, as `@function_in_tf1`, or with options, as `function_in_tf1(**options)(f)`. It is
+    also in `jaxagents.utils.common`.
+
+    - Arrays, and pytrees of them, are treated as by `jax.jit`.
+    - A Flax NNX object, as the method's owner or among the arguments, is read at each call and
+      updated in place. Only what changed is written back, so a method that only reads works under
+      `vmap`, `scan` and `grad`. One that writes to a module that such a transform closes over gets
+      Flax's `TraceContextError`.
+    - Any other owner has a program for each instance. An unbound function counts as a method if its
+      first parameter is named `self` or `cls`.
+    - Whatever else the code names is compiled in, and compiled again when it changes, as for a
+      collector's policy: a plain attribute, a static argument's, a closure or a global. That
+      includes a Python number on an NNX module.
+
+    NNX is imported only once one of its objects is met, since it can lag behind JAX: that of Flax
+    0.12.12 does not import beside JAX 0.12.2. To use it there, install `"jax<0.12.2"`.
+
+    Args:
+        *args: The function, or nothing to get a decorator.
+        **options: Those of `jax.jit`. Argument numbers don't count `self`. NNX state is never
+            donated, and `in_shardings` given for each argument don't reach it.
+
+    Returns:
+        A plain function or method, without `lower` or `trace`; or else a decorator that gives one.
+
+    Raises:
+        TypeError: An option belongs to `tf.function`, such as `input_signature`. Or, at a call,
+            compiling would lose something. The trace may not change a plain owner, a static
+            argument or a plain object in an NNX module, at any depth, nor change a number that it
+            names, nor draw from a generator or an iterator. A plain object or a `partial` may not
+            hold an NNX module, whose weights would go stale. A change that the trace made is not
+            undone. Objects of jaxagents are not guarded, so other threads may use a `HostReplay`.
 
     Examples:
         >>> import jax.numpy as jnp
         >>> from flax import nnx
+        >>> import jaxagents as ja
         >>> class Agent(nnx.Module):
         ...     def __init__(self):
         ...         self.total = nnx.Variable(jnp.zeros(()))
+        ...     @ja.function_in_tf1
         ...     def train(self, rewards):
         ...         self.total[...] += rewards.sum()
         >>> agent = Agent()
-        >>> train = function_in_tf1()(agent.train)
         >>> for _ in range(3):
-        ...     train(jnp.ones(2))
+        ...     agent.train(jnp.ones(2))
         >>> float(agent.total[...])
         6.0
     """

@@ -27,7 +27,10 @@ _UNROLL = 4  # Unrolling the loop in `_first_fit` halves the kernels that an acc
 
 @pytree
 class Lanes(Steps):
-    """`Steps` from `to_lanes`, which remember where each row came from."""
+    """The `[length, num_lanes]` steps that `to_lanes` gives, which know where each row came from.
+
+    It has all the members of `Steps` too. A slice of it is plain `Steps`.
+    """
 
     _source: jax.Array
     _shape: tuple[int, ...]
@@ -38,16 +41,33 @@ class Lanes(Steps):
 
     @property
     def segment_ids(self) -> jax.Array:
-        """Numbers each lane's runs from 1, with 0 for padding. Attend where the ids are equal."""
+        """`[length, num_lanes]`: each lane's runs numbered from 1, and 0 for padding.
+
+        It is for attention kernels that take ids in place of a mask.
+        """
         return jnp.where(self.valid, jnp.cumsum(self.starts, 0), 0)
 
     def pack(self, tree: Tree) -> Tree:
-        """Moves a pytree in the original layout into these lanes, with zeros in the padding."""
+        """Moves per-step values into these lanes.
+
+        Args:
+            tree: A pytree that leads with the original steps' `[T]` or `[T, B]`.
+
+        Returns:
+            `[length, num_lanes, ...]` leaves, with zeros in the padding.
+        """
         tree = movable(tree, self._shape, "the original steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: Tree) -> Tree:
-        """Moves a `[length, num_lanes, ...]` pytree back to the original layout, zero elsewhere."""
+        """The reverse of `pack`.
+
+        Args:
+            tree: A pytree that leads with `[length, num_lanes]`, such as a network's outputs.
+
+        Returns:
+            Leaves in the original layout, with zeros in the rows that were invalid or left out.
+        """
         tree = movable(tree, self._source.shape, "the lanes")
         return put_rows(tree, self._shape, self._source, self.valid)
 
@@ -67,20 +87,31 @@ class Lanes(Steps):
 def to_lanes(
     steps: Steps, *, length: int, num_lanes: int | None = None, check: bool = True
 ) -> Lanes:
-    """Lays whole runs end to end as `[length, num_lanes]` steps, padded with invalid rows.
+    """Lays whole runs end to end in a few full lanes, so that a network meets little padding.
 
-    The longest run goes first, each into the first lane with room. Interrupted ends are marked
-    truncated. `is_first` stays the true start of an episode, so where runs may start in
-    mid-episode, reset a cell on `lanes.starts`.
+    The longest run goes first, each into the first lane with room. That takes a sequential step for
+    each run length up to `length / 2`, however many runs there are.
+
+    The last row of each interrupted run is marked truncated. `is_first` stays the true start of an
+    episode, so where runs may start in mid-episode, reset a cell on `lanes.starts`.
 
     Args:
+        steps: `[T]` or `[T, B]`.
+        length: The rows in each lane.
         num_lanes: By default as many as it takes, which is host only.
-        check: A run that doesn't fit is an error, which costs compiled code a host callback.
-            With False, such runs are left out whole.
+        check: Whether a run that does not fit is an error, which costs compiled code a host
+            callback. With False, such runs are left out whole.
+
+    Returns:
+        `[length, num_lanes]` steps, padded with invalid rows.
+
+    Raises:
+        ValueError: A run does not fit. Compiled code raises JAX's runtime error instead.
 
     Examples:
-        >>> steps = Steps.from_flat(None, None, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
-        >>> to_lanes(steps, length=3).reward.T.tolist()
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps.from_flat(None, None, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
+        >>> ja.to_lanes(steps, length=3).reward.T.tolist()
         [[2, 3, 4], [5, 6, 1]]
     """
     return fit_into_lanes(checked_steps(steps), length, num_lanes, check)

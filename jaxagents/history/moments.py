@@ -1,7 +1,4 @@
-"""Means and variances over valid rows: of one batch, or of everything seen so far.
-
-`axis_name` also reduces over a mapped or sharded axis.
-"""
+"""Means and variances over valid rows: of one batch, or of everything seen so far."""
 
 from __future__ import annotations
 
@@ -28,10 +25,22 @@ from jaxagents.history.fields import as_columns
 
 @compiled("axis_name")
 def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> PyTree:
-    """The mean of each leaf over the axes of `valid`, which lead it; zero if no row is valid.
+    """The mean over the valid rows, as for a loss.
+
+    A NaN in an invalid row is left out. One in a valid row shows in the result.
+
+    Args:
+        x: A pytree whose leaves lead with the shape of `valid`.
+        valid: A flag for each row. The mean is over all of its axes. A traced number other than 0
+            and 1 gives NaN.
+        axis_name: Also reduces over this axis of a `vmap` or a `shard_map`.
+
+    Returns:
+        Each leaf's mean, with the leaf's further axes. It is zero if no row is valid.
 
     Examples:
-        >>> float(masked_mean(jnp.array([1.0, 2.0, jnp.nan]), [True, True, False]))
+        >>> import jaxagents as ja
+        >>> float(ja.masked_mean([1.0, 2.0, float("nan")], [True, True, False]))
         1.5
     """
     x, valid = _rows(x, valid)
@@ -42,9 +51,27 @@ def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> P
 def standardize(
     x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
 ) -> PyTree:
-    """`(x - mean) / sqrt(variance + epsilon)` over the valid rows; the others give zero.
+    """Gives the valid rows of one batch a mean of 0 and a variance of 1, as for advantages.
 
-    A valid number that is not finite gives NaN, and is left out of the mean and the variance.
+        (x - mean) / sqrt(variance + epsilon)
+
+    The variance is the population's. A NaN, an infinity or a number whose square overflows (from
+    1.8e19 in float32) gives NaN in its own place, and is left out of the mean and the variance.
+
+    Args:
+        x: A pytree whose leaves lead with the shape of `valid`. Each entry of a leaf's further axes
+            is standardised apart.
+        valid: A flag for each row, as for `masked_mean`.
+        epsilon: Keeps the result finite when the variance is zero.
+        axis_name: Also reduces over this axis of a `vmap` or a `shard_map`.
+
+    Returns:
+        Floats like `x`, and zero where invalid.
+
+    Examples:
+        >>> import jaxagents as ja
+        >>> ja.standardize([1.0, 3.0, 9.0], [True, True, False]).round(3).tolist()
+        [-1.0, 1.0, 0.0]
     """
     x, flags = _rows(x, valid)
 
@@ -154,8 +181,13 @@ def _lost(before: Any, amount: Any, total: Any) -> Any:
 class RunningMoments:
     """The mean and population variance of all the valid rows seen so far, for any pytree.
 
+    It is an immutable pytree: make one with `init`. Each total is kept in two floats (Kahan's
+    compensated sum), so it needs no x64. After 60 million updates of one row, it is within 0.001%
+    of float64.
+
     Examples:
-        >>> moments = RunningMoments.init(0.0).update(jnp.array([1.0, 2.0, 3.0, 6.0]))
+        >>> import jaxagents as ja
+        >>> moments = ja.RunningMoments.init(0.0).update([1.0, 2.0, 3.0, 6.0])
         >>> float(moments.mean), float(moments.variance)
         (3.0, 3.5)
     """
@@ -177,21 +209,32 @@ class RunningMoments:
 
     @property
     def mean(self) -> PyTree:
+        """The mean so far, nested and shaped like one row."""
         return self._mean.value
 
     @property
     def variance(self) -> PyTree:
+        """The population variance so far, like `mean`."""
         return self._variance.value
 
     def replace(self, /, **changes: Any) -> RunningMoments:
-        """A copy with another `count`, `mean` or `variance`."""
+        """A changed copy, as for starting from a data set's known moments.
+
+        Args:
+            **changes: Any of `count`, `mean` and `variance`.
+        """
         if unknown := changes.keys() - {"count", "mean", "variance"}:
             raise TypeError(mistake("replace", "count, mean or variance", ", ".join(unknown)))
         return dataclasses.replace(self, **{f"_{name}": x for name, x in changes.items()})
 
     @classmethod
     def init(cls, example: PyTree) -> RunningMoments:
-        """Starts at mean 0 and variance 1. `example` is one row, without batch axes."""
+        """Starts at count 0, mean 0 and variance 1.
+
+        Args:
+            example: One row, without batch axes: a pytree of arrays. For a spec, pass
+                `specs.zero_spec_nest(spec)`.
+        """
 
         def zeros(leaf: Any) -> jax.Array:
             leaf = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jnp.asarray(leaf)
@@ -208,9 +251,18 @@ class RunningMoments:
     def update(
         self, x: PyTree, valid: ArrayLike | None = None, *, axis_name: Hashable = None
     ) -> RunningMoments:
-        """Adds the rows of `x`, which has any batch axes; `valid` has those axes alone.
+        """The moments with a batch of rows added.
 
-        A row is left out whole if any of its numbers, in any leaf, is not finite.
+        All leaves share one `count`. So a row is left out whole if it holds a NaN, an infinity or
+        numbers whose squares overflow.
+
+        Args:
+            x: Like the example given to `init`, after any batch axes.
+            valid: A flag for each row, shaped like those batch axes. By default all are valid.
+            axis_name: Also reduces over this axis of a `vmap` or a `shard_map`.
+
+        Raises:
+            ValueError: `x` is not nested or shaped like the example.
         """
         old = self._as_floats()
         x, batch = old._checked(x)
@@ -224,9 +276,16 @@ class RunningMoments:
 
     @compiled(clip=as_clip)
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
-        """`(x - mean) / sqrt(variance + epsilon)`, with any batch axes; at most `clip` in size.
+        """Standardises `x` by these moments, and leaves them as they are.
 
-        A number that is not finite gives NaN, so that clipping cannot hide it.
+            (x - mean) / sqrt(variance + epsilon)
+
+        A NaN, an infinity or a number whose square overflows gives NaN, which clipping cannot hide.
+
+        Args:
+            x: Like the example given to `init`, after any batch axes.
+            epsilon: Keeps the result finite when the variance is zero.
+            clip: If given, the result is clipped to `[-clip, clip]`.
         """
 
         def one(leaf: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:

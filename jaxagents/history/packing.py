@@ -31,31 +31,54 @@ FEATURES = get_args(Feature)
 
 
 class FeatureUnavailableError(ValueError, AttributeError):
-    """A feature was read that `pack_history(features=...)` left out."""
+    """A feature was read that `pack_history(features=...)` left out.
+
+    It is both a `ValueError` and an `AttributeError`, so `hasattr` works on features.
+    """
 
 
 @runtime_checkable
 class PackedHistoryFeaturesView(Protocol):
-    """The read accessors of a packed history, for code that also takes other sources."""
+    """A `Protocol` for packed histories, so that a source of your own can stand in for one.
+
+    Each member means what it does in `PackedHistoryFeatures`.
+    """
 
     @property
-    def discount_factor(self) -> Any: ...
+    def discount_factor(self) -> Any:
+        """The discount of the returns."""
+
     @property
-    def episode_ranges(self) -> list[range]: ...
+    def episode_ranges(self) -> list[range]:
+        """Each episode's rows before packing, longest episode first."""
+
     @property
-    def batch_sizes(self) -> list[int]: ...
+    def batch_sizes(self) -> list[int]:
+        """How many episodes reach each step."""
+
     @property
-    def batch_sizes_tensor(self) -> jax.Array: ...
+    def batch_sizes_tensor(self) -> jax.Array:
+        """The batch sizes as an array, which may have trailing zeros."""
+
     @property
-    def observation_features(self) -> jax.Array: ...
+    def observation_features(self) -> jax.Array:
+        """`[N, F]` floats, in packed order."""
+
     @property
-    def actions(self) -> PyTree: ...
+    def actions(self) -> PyTree:
+        """`[N, ...]` actions, in packed order."""
+
     @property
-    def rewards(self) -> jax.Array: ...
+    def rewards(self) -> jax.Array:
+        """`[N, ...]` rewards, in packed order."""
+
     @property
-    def returns(self) -> jax.Array: ...
+    def returns(self) -> jax.Array:
+        """`[N, ...]` discounted returns, in packed order."""
+
     @property
-    def device(self) -> Any: ...
+    def device(self) -> Any:
+        """Where the arrays live."""
 
 
 @pytree
@@ -63,11 +86,16 @@ class PackedHistoryFeaturesView(Protocol):
 class PackedHistoryFeatures:
     """Episodes in packed order: every first step, then every second step, longest episode first.
 
-    Made by `pack_history`. It has `N = T * B` rows; the real ones come first and the rest are zero.
+    It is an immutable pytree, made by `pack_history`. It has `N = T * B` rows, of which the first
+    `num_steps` are real and the rest zero. Reading a feature that is not among its `features`
+    raises `FeatureUnavailableError`.
+
+    `==` compares the `discount_factor`, the episodes and the real rows, and is host only. Under a
+    trace, whatever is host only raises a `TypeError` that names the traceable way.
 
     Attributes:
-        discount_factor: As given.
-        num_steps: How many rows are real.
+        discount_factor: The discount of the returns, as a scalar array.
+        num_steps: How many rows are real, as a scalar array.
         features: The names of the features that it holds.
     """
 
@@ -81,7 +109,7 @@ class PackedHistoryFeatures:
 
     @property
     def observation_features(self) -> jax.Array:
-        """`[N, F]` floats; see `specs.spec_features`."""
+        """`[N, F]` float32, or float64 under x64: each observation as one vector."""
         return self._values[self._require_feature("observation_features")]
 
     @property
@@ -96,7 +124,7 @@ class PackedHistoryFeatures:
 
     @property
     def returns(self) -> jax.Array:
-        """Discounted reward-to-go, like `rewards`."""
+        """The discounted sum of the rewards still to come, shaped like `rewards`."""
         return self._values[self._require_feature("returns")]
 
     @property
@@ -139,13 +167,27 @@ class PackedHistoryFeatures:
         return jnp.asarray(self._source).device
 
     def pack(self, tree: Tree) -> Tree:
-        """Moves a pytree that leads with the steps' `[T]` or `[T, B]` into the packed `[N]`."""
+        """Moves per-step values into packed order.
+
+        Args:
+            tree: A pytree that leads with the original steps' `[T]` or `[T, B]`.
+
+        Returns:
+            `[N, ...]` leaves, with zeros after the real rows.
+        """
         self._require_one("pack")
         tree = movable(tree, self._shape, "the packed steps")
         return take_rows(tree, self._shape, self._source, self.valid)
 
     def unpack(self, tree: Tree) -> Tree:
-        """The reverse of `pack`. Invalid rows come back zero."""
+        """The reverse of `pack`.
+
+        Args:
+            tree: A pytree of packed `[N, ...]` leaves.
+
+        Returns:
+            Leaves in the original layout, with zeros in the invalid rows.
+        """
         self._require_one("unpack")
         tree = movable(tree, self._source.shape, "the packed rows")
         return put_rows(tree, self._shape, self._source, self.valid)
@@ -204,25 +246,37 @@ def pack_history(
     device: jax.Device | jax.sharding.Sharding | None = None,
     method: Method = "auto",
 ) -> PackedHistoryFeatures:
-    """Packs each run of `[T]` or `[T, B]` steps as an episode, in `PackedSequence` order.
+    """Packs each run of the steps as an episode, in the order of PyTorch's `PackedSequence`.
 
-    Episodes are sorted by decreasing length, ties by lane and then start, and interleaved. Shapes
-    depend on `T` and `B` alone, so it compiles once whatever the lengths.
+    Episodes are sorted by decreasing length, with ties by lane and then by start. Step `p` of the
+    episode ranked `r` lands in this row:
+
+        sum(batch_sizes[:p]) + r
+
+    Shapes depend on `T` and `B` alone, so it compiles once whatever the lengths. It works under
+    `jit`, `vmap`, `grad` and `shard_map`.
 
     Args:
-        steps: The experience.
+        steps: `[T]` or `[T, B]`.
         discount_factor: A scalar in [0, 1], for the returns.
-        observation_spec: Encodes observations as `specs.spec_features` does. Without it, every
-            leaf is flattened and cast.
-        next_values: Shaped like the rewards: the future of an interrupted run, otherwise zero.
-        features: Which to compute, out of `batch_sizes`, `observation_features`, `actions`,
-            `rewards` and `returns`. By default all.
-        device: Where to pack. Host only.
-        method: `"sequential"` suits CPUs, `"parallel"` accelerators; `"auto"` picks.
+        observation_spec: Encodes observations as `specs.spec_features` does under a trace, so a
+            value outside its one-hot bounds gives NaN. Without it, each leaf is flattened and cast.
+        next_values: Shaped like the rewards. The future of an interrupted run, read at its last
+            row. Without it, no run has a future.
+        features: Which to compute, out of `"batch_sizes"`, `"observation_features"`, `"actions"`,
+            `"rewards"` and `"returns"`. By default all.
+        device: The device or sharding to pack on. Host only.
+        method: `"sequential"` suits CPUs, and orders the runs by a counting sort. `"parallel"`
+            suits accelerators, and uses one stable sort. `"auto"` picks by the platform.
+
+    Raises:
+        ValueError: The discount is out of range, a feature is unknown, or `next_values` or the
+            spec does not fit the steps.
 
     Examples:
-        >>> steps = Steps.from_flat([0] * 6, [0] * 6, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
-        >>> history = pack_history(steps, 0.5)
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps.from_flat([0] * 6, [0] * 6, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 2])
+        >>> history = ja.pack_history(steps, 0.5)
         >>> history.batch_sizes, history.rewards.tolist()
         ([3, 2, 1], [2.0, 5.0, 1.0, 3.0, 6.0, 4.0])
         >>> history.returns.tolist()

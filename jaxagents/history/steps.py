@@ -56,28 +56,47 @@ class Ends(TypedDict):
 
 @pytree
 class Steps:
-    """Rows of experience, whose leaves lead with `[T]` or `[T, B]`; a column is a lane.
+    """Rows of experience: a rollout, a data set, a sampled window or a replayed episode.
 
     Row `t` is what was seen, what was done, the reward that the action earned, and whether the
-    episode ended there. A single row, with scalar or `[B]` leaves, stacks correctly in a `scan`.
+    episode ended there. Every leaf leads with `[T]` or `[T, B]`, and each of the `B` columns is a
+    *lane*. A *run* is a stretch of valid rows in one lane. It ends at a terminated or truncated
+    row, before an invalid or `is_first` row, or at the last row.
+
+    It is an immutable pytree, whose arguments are its attributes. NumPy arrays are copied to JAX
+    arrays. A single row, with scalar or `[B]` flags, stacks correctly in a `scan`. `print` shows
+    the shapes, and where the episodes of the first lanes start and end.
+
+    `steps[a:b]` and `steps[a:b, lanes]` give `Steps` that keep their source's `is_first`. Time
+    takes a slice with no stride. Lanes take a slice, an int, ints or flags; a traced number that is
+    out of range gives an invalid lane.
+
+    A flag may be given as the numbers 0 and 1. A trace cannot refuse another number, so it makes
+    that row's reward NaN. Beside traced numbers as flags, the reward is therefore always a float.
 
     Args:
         observation: Any pytree.
         action: Any pytree.
-        reward: One number a step, or an array: one entry an agent, a player or an objective.
-        terminated: The episode ended and has no future. Wins if both flags are set. Its shape is
-            the leading shape of every other leaf.
-        truncated: The episode was cut short, by a time limit for one. By default never.
-        next_observation: The true successor: the final observation, never the reset one.
+        reward: One number a step, or an array with an entry for each agent or objective.
+        terminated: The episode ended and has no future. It wins if both flags are set.
+        truncated: The episode was cut short, as by a time limit. By default never.
+        next_observation: Like `observation`. The true successor: at an episode's end, the final
+            observation and never the reset one.
         valid: False marks padding and auto-reset filler. By default all rows are valid.
-        is_first: The true start of an episode. If not given, it is derived whenever it is read.
-        extras: Any pytree from the policy.
-        info: Any pytree from the environment.
-        reward_axes: How many more axes the reward has than the flags. Say so unless the flags are
-            `[T, B]`, and for a lone axis of size 1. It is checked, not stored.
+        is_first: The true start of an episode, so False at row 0 where one carries on. By default
+            it is derived from the other flags.
+        extras: Any pytree, from the policy.
+        info: Any pytree, from the environment.
+        reward_axes: How many more axes the reward has than the flags. Beside `[T, B]` flags it is
+            needed only for a lone axis of size 1. It is checked, and not stored.
+
+    Raises:
+        ValueError: A leaf does not lead with the shape of `terminated`, or a concrete flag is
+            neither 0 nor 1.
 
     Examples:
-        >>> steps = Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps([0, 1, 2], [0, 0, 0], [1.0, 1.0, 1.0], terminated=[True, False, False])
         >>> steps.position.tolist(), steps.interrupted.tolist()
         ([0, 0, 1], [False, False, True])
     """
@@ -192,25 +211,32 @@ class Steps:
 
     @property
     def is_first(self) -> jax.Array:
-        """The true start of each episode: as given, or else derived from the other flags."""
+        """The true start of each episode.
+
+        If it was not given, it is derived whenever it is read: a lane's first valid row, and the
+        next valid row after each end. The library stores it before it moves rows.
+        """
         given = vars(self)["is_first"]
         return jnp.asarray(_derived_is_first(flags_of(self))) if given is None else given
 
     @property
     @compiled(keeps_numpy=True)
     def interrupted(self) -> jax.Array:
-        """The last row of each run that did not terminate."""
+        """The last row of each run that did not terminate, and so has a future to estimate."""
         return jnp.asarray(flags_of(self).interrupted)
 
     @property
     @compiled(keeps_numpy=True)
     def ends(self) -> Ends:
-        """A target's `terminated`, `truncated` and `valid`, where `truncated` is `interrupted`.
+        """The flags that every target takes, to pass as `**steps.ends`.
+
+        It is a dict of `terminated`, `valid`, and `interrupted` under the name `truncated`. For
+        `[T]` steps, each is repeated along the reward's further axes.
 
         Examples:
-            >>> from jaxagents import discounted_returns
-            >>> steps = Steps(None, None, [1, 2, 4], terminated=[0, 0, 1], is_first=[1, 0, 1])
-            >>> discounted_returns(steps.reward, discount=1.0, **steps.ends).tolist()
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps(None, None, [1, 2, 4], terminated=[0, 0, 1], is_first=[1, 0, 1])
+            >>> ja.discounted_returns(steps.reward, discount=1.0, **steps.ends).tolist()
             [3.0, 2.0, 4.0]
         """
         # A target refuses [T] flags beside [T, agents] rewards, whose agents might be lanes.
@@ -223,7 +249,10 @@ class Steps:
     @property
     @compiled(keeps_numpy=True)
     def starts(self) -> jax.Array:
-        """The first row of each run, even one that begins in mid-episode, unlike `is_first`."""
+        """The first row of each run, even of one that begins in mid-episode, unlike `is_first`.
+
+        Give it to `unroll` as `is_first=` to take each run alone.
+        """
         return flags_of(self).starts
 
     @property
@@ -238,13 +267,20 @@ class Steps:
         """Each row's run, numbered from 0 lane after lane; -1 for an invalid row.
 
         Examples:
-            >>> Steps(None, None, [0, 0, 0, 0], [1, 0, 0, 0], valid=[1, 0, 1, 1]).episode_index.tolist()
+            >>> import jaxagents as ja
+            >>> steps = ja.Steps(None, None, [0, 0, 0, 0], [1, 0, 0, 0], valid=[1, 0, 1, 1])
+            >>> steps.episode_index.tolist()
             [0, -1, 1, 1]
         """
         return jnp.asarray(runs.numbers(self.valid, self.starts))
 
     def replace(self, **fields: Unpack[Changes]) -> Self:
-        """A changed copy, checked like a new one. The other leaves are shared, not copied."""
+        """A changed copy, checked like a new one. The other leaves are shared, not copied.
+
+        Args:
+            **fields: Any of the constructor's arguments. A reward that keeps its further axes needs
+                no `reward_axes`.
+        """
         reward_axes = fields.pop("reward_axes", None)
         if unknown := fields.keys() - set(FIELDS):
             raise TypeError(mistake("replace", f"fields out of {FIELDS}", ", ".join(unknown)))
@@ -269,17 +305,21 @@ class Steps:
 
     @compiled()
     def flatten(self) -> Steps:
-        """`[T, B]` to `[N]`, lane after lane. Interrupted ends are marked truncated."""
+        """`[T, B]` steps as `[T * B]`, lane after lane.
+
+        The last row of each interrupted run is marked truncated, so that runs stay apart.
+        """
         steps, size = with_ends_marked(checked_steps(self)), math.prod(self.shape)
         if len(self.shape) == 1:
             return steps
         return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(size, *x.shape[2:]), steps)
 
     def with_successors(self) -> Steps:
-        """Fills a missing `next_observation` from the next row.
+        """A copy whose missing `next_observation` is filled from the next row.
 
         A terminated row gets its own observation. An interrupted row has no known successor, and
-        turns invalid. NumPy steps stay so, and a memory map's successors go to a scratch file.
+        turns invalid. Steps that have a `next_observation` come back as they are. NumPy steps stay
+        NumPy, and a memory map's successors go to a scratch file.
         """
         if self.next_observation is not None:
             return self
@@ -287,10 +327,17 @@ class Steps:
         return self._unchecked(vars(self) | _successors(steps.observation, flags_of(steps)))
 
     def episode(self, index: int) -> Steps:
-        """The `[T]` steps of the run whose `episode_index` is `index`. Host only.
+        """One run, as `[T]` steps. Host only.
+
+        Args:
+            index: The run's `episode_index`.
+
+        Raises:
+            ValueError: There is no such run.
 
         Examples:
-            >>> Steps([5, 6, 7], None, [0, 0, 0], [1, 0, 0]).episode(1).observation.tolist()
+            >>> import jaxagents as ja
+            >>> ja.Steps([5, 6, 7], None, [0, 0, 0], [1, 0, 0]).episode(1).observation.tolist()
             [6, 7]
         """
         steps, flags = _in_view(self, "Steps.episode")
@@ -303,11 +350,13 @@ class Steps:
     def table(self) -> dict[str, np.ndarray]:
         """Columns for `pandas.DataFrame`, with a row for each valid step. Host only.
 
-        They are `lane`, `time`, `episode` (the `episode_index`), and each leaf by its dotted path.
-        A leaf with axes has an array in each cell. Rows go lane after lane.
+        Returns:
+            A dict of `lane`, `time`, `episode` (the `episode_index`), and each leaf by its dotted
+            path. A leaf with axes has an array in each cell. Rows go lane after lane.
 
         Examples:
-            >>> table = Steps({"place": [5, 6]}, None, [0, 1], [1, 0]).table()
+            >>> import jaxagents as ja
+            >>> table = ja.Steps({"place": [5, 6]}, None, [0, 1], [1, 0]).table()
             >>> table["episode"].tolist(), table["observation.place"].tolist()
             ([0, 1], [5, 6])
         """

@@ -25,9 +25,13 @@ from jaxagents.targets.recurrence import Link, in_parallel
 
 
 class Episodes(NamedTuple):
-    """Shaped like the steps: real where `valid`, at each episode's last row, and zero elsewhere.
+    """The episodes that ended in a rollout, as `EpisodeTracker.update` reports them.
 
-    `returns` also has the reward's further axes.
+    Attributes:
+        returns: Shaped like the rewards. Each episode's undiscounted sum of rewards at its last
+            row, and zero elsewhere.
+        lengths: Shaped like the flags. Each episode's valid steps, likewise.
+        valid: Shaped like the flags. The rows where an episode is reported.
     """
 
     returns: jax.Array
@@ -36,7 +40,7 @@ class Episodes(NamedTuple):
 
     @property
     def mean_return(self) -> jax.Array:
-        """The mean return of the episodes that ended, or NaN if none did."""
+        """The mean of the valid `returns`, or NaN if no episode ended."""
         return mean_or_nan(self.returns, self.valid)
 
 
@@ -49,16 +53,20 @@ def mean_or_nan(returns: jax.Array, valid: jax.Array) -> jax.Array:
 @pytree
 @dataclasses.dataclass(frozen=True)
 class EpisodeTracker:
-    """Carries each lane's unfinished episode from one rollout to the next.
+    """Reports the returns and lengths of episodes, even of those that span several rollouts.
+
+    It is an immutable pytree that holds each lane's unfinished episode: make one with `init`. Its
+    sums are compensated, so a million-step episode is within 0.001% of float64.
 
     An episode is reported at its terminated or truncated row, and only if it was seen from its
-    start. Where `is_first` is given, it alone marks the starts, and an episode that it cuts off
-    is dropped.
+    start. Where `is_first` is given, it alone marks the starts. An episode that it cuts off is then
+    dropped, and an end flag that stays set ends just one.
 
     Examples:
-        >>> tracker = EpisodeTracker.init(1)
-        >>> tracker, episodes = tracker.update(Steps(None, None, [1, 2], [False, False]))
-        >>> tracker, episodes = tracker.update(Steps(None, None, [3], [True]))
+        >>> import jaxagents as ja
+        >>> tracker = ja.EpisodeTracker.init(1)
+        >>> tracker, episodes = tracker.update(ja.Steps(None, None, [1, 2], [False, False]))
+        >>> tracker, episodes = tracker.update(ja.Steps(None, None, [3], [True]))
         >>> episodes.returns.tolist(), episodes.lengths.tolist()
         ([6.0], [3])
     """
@@ -73,13 +81,28 @@ class EpisodeTracker:
 
     @classmethod
     def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> EpisodeTracker:
-        """`reward_shape` is that of one step's reward. Each entry is summed apart."""
+        """A tracker that has seen nothing.
+
+        Args:
+            num_lanes: The lanes of each rollout.
+            reward_shape: The shape of one step's reward. Each entry is summed apart.
+        """
         returns = _no_totals(num_lanes, reward_shape)
         return cls(returns, jnp.zeros(num_lanes, jnp.int32), jnp.zeros(num_lanes, bool))
 
     @compiled()
     def update(self, steps: Steps) -> tuple[EpisodeTracker, Episodes]:
-        """Takes the next `[T, num_lanes]` steps, and reports the episodes that end in them."""
+        """Takes the next rollout.
+
+        Args:
+            steps: `[T, num_lanes]`, or `[T]` for one lane.
+
+        Returns:
+            `(tracker, episodes)`: the tracker to keep, and the episodes that ended in these steps.
+
+        Raises:
+            ValueError: The lanes or the reward's shape are not those given to `init`.
+        """
         rows = _checked_rows(self._returns, steps)
         tracker, episodes = _track(self, rows.reward, flags_of(rows))
         return tracker, jax.tree.map(lambda x: x.reshape(steps.shape + x.shape[2:]), episodes)
@@ -120,16 +143,24 @@ def _counts(steps: jax.Array, starts: jax.Array) -> jax.Array:
 @pytree
 @dataclasses.dataclass(frozen=True)
 class ReturnScaler:
-    """Divides rewards by the running deviation of `G[t] = discount * G[t - 1] + r[t]`.
+    """Divides rewards by the running deviation of their discounted sum.
 
-    `G` starts afresh with each episode, and carries on from one rollout to the next.
+        G[t] = discount * G[t - 1] + reward[t]
+        scaled[t] = reward[t] / sqrt(variance of every G so far)
+
+    `G` starts from zero with each episode, and carries on from one rollout to the next. Gymnasium's
+    `NormalizeReward` has the same statistics within an episode, but carries its sum into the next.
+    No mean is subtracted, so `moments` is read only for its variance.
+
+    It is an immutable pytree: make one with `init`.
 
     Attributes:
-        moments: Those of every `G` so far.
+        moments: The `RunningMoments` of every `G` so far.
 
     Examples:
-        >>> steps = Steps(None, None, [2.0, 5.0], [False, True])
-        >>> scaler, rewards = ReturnScaler.init(1).update(steps, 0.5)  # G is 2, then 6.
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps(None, None, [2.0, 5.0], [False, True])
+        >>> scaler, rewards = ja.ReturnScaler.init(1).update(steps, 0.5)  # G is 2, then 6.
         >>> rewards.tolist()
         [1.0, 2.5]
     """
@@ -143,7 +174,12 @@ class ReturnScaler:
 
     @classmethod
     def init(cls, num_lanes: int, reward_shape: Sequence[int] = ()) -> ReturnScaler:
-        """`reward_shape` is that of one step's reward. Each entry gets a scale of its own."""
+        """A scaler that has seen nothing.
+
+        Args:
+            num_lanes: The lanes of each rollout.
+            reward_shape: The shape of one step's reward. Each entry gets a scale of its own.
+        """
         returns = _no_totals(num_lanes, reward_shape)
         return cls(RunningMoments.init(jnp.zeros(returns.value.shape[1:], float)), returns)
 
@@ -156,13 +192,24 @@ class ReturnScaler:
         clip: float | None = 10.0,
         axis_name: Hashable = None,
     ) -> tuple[ReturnScaler, jax.Array]:
-        """Takes the next `[T, num_lanes]` steps, and gives their rewards on the updated scale.
+        """Takes the next rollout, and scales its rewards by the updated deviation.
 
-        Invalid rows give zero. Until `G` has varied, rewards keep their own scale. The first few
-        returns can be nearly equal, so the results are at most `clip` in size.
+        Until `G` has varied, rewards keep their own scale. A NaN, an infinity or a reward whose
+        square overflows gives NaN. `G` passes over it, and its row is left out of the moments, but
+        an end flag in that row still starts `G` afresh.
 
-        A reward that is not finite gives NaN. `G` passes over it, and its row is left out of the
-        moments. An end flag in that row still starts `G` afresh.
+        Args:
+            steps: `[T, num_lanes]`, or `[T]` for one lane.
+            discount: A scalar in [0, 1].
+            clip: The results are clipped to `[-clip, clip]`, since the first few sums can be nearly
+                equal. `None` clips nothing.
+            axis_name: Also reduces over this axis of a `vmap` or a `shard_map`.
+
+        Returns:
+            `(scaler, rewards)`. The rewards are shaped like `steps.reward`, and zero where invalid.
+
+        Raises:
+            ValueError: The lanes or the reward's shape are not those given to `init`.
         """
         rows = _checked_rows(self._returns, steps)
         reward = mask(rows.valid, rows.reward).astype(self._returns.value.dtype)

@@ -33,10 +33,27 @@ def as_discount(discount: ArrayLike, name: str = "discount") -> Any:
 def sample_windows(
     key: jax.Array, steps: Steps, *, num_windows: int, length: int, before: int = 0
 ) -> Steps:
-    """Draws `[before + length, num_windows]` steps; row `before` is a uniformly drawn valid step.
+    """Draws windows of consecutive rows from a rollout or a data set. None leaves its run.
 
-    A window is padded, with `valid=False` and zeros, where its run ends first or starts later.
-    `before` is for frame stacks and burn-in. Windows keep their source's flags.
+    Args:
+        key: A random key.
+        steps: `[T]` or `[T, B]`.
+        num_windows: How many to draw, with replacement.
+        length: The rows in a window, counting from the drawn one.
+        before: How many earlier rows to put in front, for frame stacks and burn-in.
+
+    Returns:
+        `[before + length, num_windows]` steps with their source's flags. Row `before` is drawn
+        uniformly among the valid steps. Where its run starts later or ends first, a window is
+        padded with invalid rows of zeros.
+
+    Examples:
+        >>> import jax
+        >>> import jaxagents as ja
+        >>> steps = ja.Steps(None, None, [5.0], terminated=[True])
+        >>> windows = ja.sample_windows(jax.random.key(0), steps, num_windows=1, length=2)
+        >>> windows.reward.tolist(), windows.valid.tolist()
+        ([[5.0], [0.0]], [[True], [False]])
     """
     return _sample(as_key(key, "key"), in_lanes(steps), *window_sizes(num_windows, length, before))
 
@@ -84,17 +101,26 @@ def _look_up(seen: jax.Array, ranks: jax.Array) -> jax.Array:
 def n_step_transition(
     windows: Steps, discount: ArrayLike, *, before: int = 0
 ) -> tuple[jax.Array, jax.Array, PyTree]:
-    """Folds each window into one `(reward, discount, next_observation)`.
+    """Folds each window into one transition, for the n-step target of its first row.
 
-    The target of a window's first step is `reward + discount * value(next_observation)`. The
-    discount is `discount ** k` for `k` valid rows, or zero if the last one terminated, and has
-    the reward's shape. A window whose first step is invalid gives zeros. Where the discount is
-    zero, so is each NaN or infinity of the successor.
+        reward = sum(discount**i * windows.reward[i] for i in range(k))
+        weight = discount**k, or 0 if row k - 1 terminated
+        target = reward + weight * value(next_observation)
+
+    `k` counts the rows that are in the first row's run, and `next_observation` is that of the last.
 
     Args:
-        windows: `[n, num_windows]` steps that have `next_observation`.
+        windows: `[before + n, num_windows]` steps with a `next_observation`, or one window alone.
         discount: A scalar in [0, 1].
-        before: How many earlier rows to skip, as given when they were sampled.
+        before: How many earlier rows to skip, as given when the windows were drawn.
+
+    Returns:
+        `(reward, weight, next_observation)`, each `[num_windows, ...]`. The weight has the reward's
+        shape. Where it is zero, so is each NaN or infinity of the successor. A window whose first
+        row is invalid gives zeros.
+
+    Raises:
+        ValueError: The windows have no `next_observation`, or no row after those skipped.
     """
     rows, weight = in_lanes(windows), as_discount(discount)
     if rows.next_observation is None:

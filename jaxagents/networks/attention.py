@@ -18,20 +18,30 @@ def attention_mask(
     memory: int = 0,
     window: int | None = None,
 ) -> jax.Array:
-    """`[B, 1, T, memory + T]` booleans: the keys that each row may attend to.
+    """A causal mask that keeps a transformer's attention within each episode.
 
-    A row sees itself and the valid rows before it in its episode. The axis of size 1 is for heads,
-    as Flax and `jax.nn.dot_product_attention` expect.
+    A row sees itself and the valid rows before it in its episode. As in `unroll`, an episode goes
+    on after an invalid row.
 
     Args:
-        is_first: `[memory + T, B]`. For runs laid end to end, as in `Lanes`, pass `steps.starts`.
+        is_first: `[memory + T, B]`. Where an episode starts, even in an invalid row. For runs laid
+            end to end, as in `Lanes`, pass `steps.starts`.
         valid: `[memory + T, B]`. An invalid row attends to itself alone, since one that saw
             nothing would average every key. No other row attends to it.
-        memory: How many of the rows come from earlier rollouts. They are keys, but not queries.
-        window: How many rows back a row sees, counting itself.
+        memory: How many rows in front come from earlier rollouts. They are keys, but not queries.
+        window: How many rows back a row sees, counting itself and any invalid ones. By default all.
+
+    Returns:
+        `[B, 1, T, memory + T]` booleans, as Flax and `jax.nn.dot_product_attention` expect: the
+        axis of size 1 is for heads. Flags without lanes give a mask without the first axis.
+
+    Raises:
+        ValueError: The shapes disagree, or a flag is neither 0 nor 1. Traced flags that are not
+            booleans are checked through a host callback.
 
     Examples:
-        >>> attention_mask([[1], [0], [1], [0]], memory=1)[0, 0].astype(int).tolist()
+        >>> import jaxagents as ja
+        >>> ja.attention_mask([[1], [0], [1], [0]], memory=1)[0, 0].astype(int).tolist()
         [[1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
     """
     if is_first is None:

@@ -35,19 +35,26 @@ class FrameStack:
     """Stacks each lane's last `size` observations, as a replay's `stack=` does.
 
     Its state, the *frames*, is the observation with `[B, size, ...]` leaves, oldest first. A stack
-    starts afresh where `is_first`, and nowhere else, so it goes on over a lost life.
+    starts afresh where `is_first`, and nowhere else, so it goes on over a lost life that you mark
+    terminated.
+
+    Every leaf is stacked, an action mask too. To stack a part, pass
+    `timestep.replace(observation=part)`, and replace both observations of the steps likewise.
 
     Args:
         size: How many observations a stack holds.
-        pad: What stands before an episode's first observation: `"zeros"`, or `"edge"` to repeat it.
+        pad: What stands before an episode's first observation: `"zeros"`, as in ALE, or `"edge"` to
+            repeat it, as Gymnasium's `FrameStackObservation` does.
 
     Examples:
-        >>> from jaxagents.envs import Collector
-        >>> from jaxagents.specs import TensorSpec
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxagents as ja
         >>> def count(key, x, action, params):
         ...     return x + 1, x + 1, 0.0, x == 2, False, {}
-        >>> collector = Collector(lambda *_: (1, 1), count, 1, action_spec=TensorSpec(()))
-        >>> stack, state = FrameStack(2), collector.init(jax.random.key(0))
+        >>> spec = ja.specs.TensorSpec(())
+        >>> collector = ja.envs.Collector(lambda *_: (1, 1), count, 1, action_spec=spec)
+        >>> stack, state = ja.FrameStack(2), collector.init(jax.random.key(0))
         >>> def policy(frames, timestep, key):
         ...     return stack.push(frames, timestep), jnp.zeros(1), None
         >>> frames = stack.init(state.timestep)
@@ -65,13 +72,25 @@ class FrameStack:
 
     @compiled("self")
     def init(self, timestep: Seen) -> PyTree:
-        """The frames before `timestep` is pushed: padding alone."""
+        """The frames to start from: padding alone.
+
+        Args:
+            timestep: The first that the policy will see, a collector's `state.timestep`.
+        """
         observation, _, valid = _read(timestep)
         return self._padding(observation, valid)
 
     @compiled("self")
     def push(self, frames: PyTree, timestep: Seen) -> PyTree:
-        """The frames that end in this observation. An invalid lane adds none."""
+        """The frames that end in this observation. Act on them, and keep them as policy state.
+
+        Args:
+            frames: From `init`, or from the last `push`.
+            timestep: The one that the policy is given. An invalid lane adds no frame.
+
+        Raises:
+            ValueError: The frames are not a stack of this observation.
+        """
         observation, is_first, valid = _read(timestep)
         frames = self._checked(frames, observation, "timestep.observation", valid.shape, valid.ndim)
         frames = where(is_first, self._padding(observation, valid), frames)
@@ -79,11 +98,20 @@ class FrameStack:
 
     @compiled("self")
     def apply(self, frames: PyTree, steps: Steps) -> Steps:
-        """`steps` with both observations stacked, `[T, B, size, ...]`, and zero where invalid.
+        """Stacks a rollout's observations as `push` did, to learn from them.
 
         Args:
             frames: Those that the policy held before the first row, not those that it ended with.
-            steps: `[T, B]` steps, or `[T]` for frames that have no axis of lanes.
+            steps: `[T, B]` steps, or `[T]` for frames that have no axis of lanes. Steps built
+                without `is_first` start an episode at each lane's first valid row, so give it to go
+                on from an earlier rollout.
+
+        Returns:
+            The steps with `[T, B, size, ...]` observations, zero where invalid. `next_observation`
+            is each stack moved on by the true successor.
+
+        Raises:
+            ValueError: The frames are not a stack of these observations.
         """
         steps = checked_steps(steps)
         rank, successor = len(steps.shape), steps.next_observation

@@ -57,22 +57,44 @@ def unroll(
     initial_carry: PyTree = None,
     valid: ArrayLike | None = None,
 ) -> tuple[Carry, Output]:
-    """Scans `cell(carry, x) -> (carry, y)` over the rows of `inputs`: `(carry, outputs)`.
+    """Runs a recurrent cell along time, resetting it between episodes and skipping padding.
+
+        carry = initial_carry, in the lanes where is_first[t]
+        carry, outputs[t] = cell(carry, inputs[t]), in the lanes where valid[t]
+
+    Outside `jit`, a plain function that comes again as the cell is compiled once, and again when a
+    value that it names changes. A module, a method or a new function is traced at every call, so in
+    a loop, `jit` the caller.
+
+    Under a trace, a flag that is neither 0 nor 1 gives NaN. If the carry or the outputs are not all
+    floats, it raises through a host callback instead. Boolean flags need neither check.
 
     Args:
-        cell: A function, or a bound Linen or an NNX cell that changes no state of its own. It sees
-            one row: all lanes at once.
+        cell: `cell(carry, x) -> (carry, y)`, which sees one row: all lanes at once. It is a
+            function, an NNX module, or a Linen module that is bound or made in a compact method. It
+            must not change state of its own.
         carry: The carry before row 0, `[B, ...]`.
-        inputs: `[T, B, ...]`, or `[T, ...]` with `[T]` flags.
+        inputs: A pytree of `[T, B, ...]` leaves, or `[T, ...]` with `[T]` flags.
         is_first: `[T, B]`. Swaps in `initial_carry` before that row, valid or not. For runs laid
             end to end, pass `steps.starts`.
-        initial_carry: Shaped like `carry`, or like one lane of it.
+        initial_carry: Shaped like `carry`, or like one lane of it. `is_first` needs it.
         valid: `[T, B]`. An invalid row adds nothing to the carry and outputs zero. The cell sees
-            zeros there, on which it must be finite.
+            zeros there, and must be finite on them for its gradients to be.
+
+    Returns:
+        `(carry, outputs)`: the carry after the last row, and `[T, B, ...]` outputs.
+
+    Raises:
+        ValueError: The shapes disagree, or the cell gives another kind of carry than it takes.
+        TypeError: A Linen cell draws from its own random stream, which would give every row one
+            dropout mask. Put `[T, B]` typed keys in `inputs`, and in the cell call
+            `module.apply(params, carry, x, rngs={"dropout": keys.ravel()[0]})`.
 
     Examples:
-        >>> total = lambda carry, x: (carry + x, carry + x)
-        >>> unroll(total, 0, jnp.arange(1, 5), is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
+        >>> import jaxagents as ja
+        >>> def total(carry, x):
+        ...     return carry + x, carry + x
+        >>> ja.unroll(total, 0, [1, 2, 3, 4], is_first=[1, 0, 1, 0], initial_carry=0)[1].tolist()
         [1, 3, 3, 7]
     """
     return _scan(cell, carry, {"inputs": inputs}, is_first, initial_carry, valid)
@@ -89,10 +111,22 @@ def unroll_successors(
     initial_carry: PyTree = None,
     valid: ArrayLike | None = None,
 ) -> tuple[Carry, Output, Output]:
-    """As `unroll`, but `(carry, outputs, next_outputs)`.
+    """`unroll`, with the cell's output on each row's successor too: a recurrent critic's bootstrap.
 
-    `next_outputs[t]` is the cell's output on `next_inputs[t]`, from the carry after row `t`: what
-    a recurrent critic bootstraps from.
+        carry, outputs[t] = cell(carry, inputs[t])
+        _, next_outputs[t] = cell(carry, next_inputs[t])
+
+    Args:
+        cell: As for `unroll`. It is called twice for each row.
+        carry: The carry before row 0, `[B, ...]`.
+        inputs: A pytree of `[T, B, ...]` leaves.
+        next_inputs: Like `inputs`, from each row's `next_observation`.
+        is_first: `[T, B]`. Swaps in `initial_carry` before that row.
+        initial_carry: Shaped like `carry`, or like one lane of it.
+        valid: `[T, B]`. An invalid row adds nothing to the carry, and both its outputs are zero.
+
+    Returns:
+        `(carry, outputs, next_outputs)`.
     """
 
     def both(carry: PyTree, row: PyTree, next_row: PyTree) -> tuple[PyTree, PyTree]:
@@ -116,13 +150,20 @@ def unroll_packed(
     num_lanes: int | None = None,
     check: bool = True,
 ) -> Output:
-    """Runs `cell` over each episode of a packed history, and gives packed `[N, ...]` outputs.
+    """Runs a recurrent cell over each episode of a packed history.
 
     Args:
-        initial_carry: One episode's carry, with no lane axis. The cell still sees a row of lanes.
-        inputs: Packed `[N, ...]`; by default `history.observation_features`.
-        length, num_lanes, check: If `length` is given, the episodes run in these `to_lanes`.
-            Otherwise they run in the lanes that they came from, and `[N]` steps are one lane.
+        cell: As for `unroll`. It sees a row of lanes.
+        initial_carry: The carry that each episode starts from, with no axis of lanes.
+        history: From `pack_history`.
+        inputs: A pytree of packed `[N, ...]` leaves. By default `history.observation_features`.
+        length: If given, the episodes run in lanes of this length, as `to_lanes` lays them.
+            Otherwise they run in the lanes that they came from, and `[T]` steps are one lane.
+        num_lanes: As for `to_lanes`. It needs `length`.
+        check: As for `to_lanes`.
+
+    Returns:
+        The cell's outputs in packed order, `[N, ...]`.
     """
     inputs = history.observation_features if inputs is None else inputs
     starts = jnp.arange(len(history.valid)) < history.num_episodes

@@ -25,26 +25,32 @@ _by_lane = partial(jax.vmap, in_axes=1, out_axes=1)
 def successor_values(
     critic: Callable[[PyTree], ArrayLike], steps: Steps, values: ArrayLike
 ) -> jax.Array:
-    """The value of each step's `next_observation`: the `next_values` of `gae` and its kin.
+    """The value of each step's `next_observation`: the `next_values` that the targets take.
 
-    Where a run goes on, the successor is the next row, whose value is known. So the critic is
-    called only on the successors of interrupted rows: time limits, and the rollout's last row.
+        values[t + 1]                   where the run goes on
+        critic(next_observation[t])     where it is interrupted
+        0                               where it terminates, or the row is invalid
+
+    So the critic is needed only at time limits, gaps and the rollout's last row. It is given those
+    rows in chunks of one size, filled up with other rows.
 
     Args:
         critic: From `[N, ...]` observations to `[N, ...]` values. It must treat each row alone,
-            and be the one that gave `values`.
+            and be the one that gave `values`. For a recurrent one, use `unroll_successors`.
         steps: `[T]` or `[T, B]`, with a `next_observation`.
         values: Those of `steps.observation`. They may have further axes.
 
     Returns:
-        An array like `values`: zero where terminated or invalid, and a constant to `grad`.
+        An array like `values`, which is a constant to `jax.grad`.
 
     Raises:
         ValueError: The steps have no `next_observation`, or the values have another shape.
 
     Examples:
-        >>> steps = Steps([1, 2, 7], None, [0, 0, 0], [0, 0, 1], [0, 1, 0], next_observation=[2, 3, 8])
-        >>> successor_values(lambda seen: 10.0 * seen, steps, [10.0, 20.0, 70.0]).tolist()
+        >>> import jaxagents as ja
+        >>> ends = dict(terminated=[0, 0, 1], truncated=[0, 1, 0])
+        >>> steps = ja.Steps([1, 2, 7], None, [0, 0, 0], next_observation=[2, 3, 8], **ends)
+        >>> ja.successor_values(lambda seen: 10 * seen, steps, [10.0, 20.0, 70.0]).tolist()
         [20.0, 30.0, 0.0]
     """
     lanes = with_lane_axis(checked_steps(steps, host=True))

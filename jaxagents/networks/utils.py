@@ -28,7 +28,10 @@ class _BatchShape(tuple[int, ...]):
 
 @compiled("batch_dims")
 def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
-    """Merges the first `batch_dims` axes of every leaf into one, in row-major order.
+    """Merges the first axes of every leaf into one, for a network that takes one batch axis.
+
+    The order is row-major, so merging `[T, B]` interleaves the lanes. To keep each episode's rows
+    together, use `Steps.flatten`.
 
     Args:
         tree: Leaves of shape `[*batch_shape, ...]`.
@@ -38,11 +41,16 @@ def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
         Leaves of shape `[prod(batch_shape), ...]`, and `batch_shape`: a tuple that stays static
         on its way into and out of a jitted function.
 
+    Raises:
+        ValueError: The tree has no array, or its leaves do not share those axes.
+
     Examples:
-        >>> flat, batch_shape = flatten_batch({"x": jnp.zeros((5, 3, 4))}, 2)
+        >>> import numpy as np
+        >>> import jaxagents as ja
+        >>> flat, batch_shape = ja.flatten_batch({"x": np.zeros((5, 3, 4))}, 2)
         >>> flat["x"].shape, batch_shape
         ((15, 4), (5, 3))
-        >>> unflatten_batch(flat["x"].sum(-1), batch_shape).shape
+        >>> ja.unflatten_batch(flat["x"].sum(-1), batch_shape).shape
         (5, 3)
     """
     batch_dims = static_int(batch_dims, "batch_dims")
@@ -66,7 +74,13 @@ def flatten_batch(tree: Tree, batch_dims: int) -> tuple[Tree, tuple[int, ...]]:
 def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
     """Splits the first axis of every leaf: `[prod(batch_shape), ...]` to `[*batch_shape, ...]`.
 
-    The structure, the dtypes and the trailing axes need not be those that were flattened.
+    Args:
+        tree: Such as a network's outputs. Its structure, dtypes and trailing axes need not be those
+            that were flattened.
+        batch_shape: The second result of `flatten_batch`.
+
+    Raises:
+        ValueError: A leaf's first axis has another size.
     """
     shape = static_shape(batch_shape, "batch_shape", "Pass the second result of flattening.")
     size = math.prod(shape)
@@ -82,11 +96,19 @@ def unflatten_batch(tree: Tree, batch_shape: Sequence[int]) -> Tree:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class BatchSquash:
-    """`flatten_batch` and `unflatten_batch` for a fixed number of batch axes. It caches nothing.
+    """`flatten_batch` and `unflatten_batch` for a fixed number of batch axes, as in TF-Agents.
+
+    It remembers nothing between calls, so `flatten` returns the shape that `unflatten` needs. It is
+    also in `jaxagents.networks.utils`.
+
+    Args:
+        batch_dims: How many leading axes to merge. It is kept as the attribute `batch_dims`.
 
     Examples:
-        >>> squash = BatchSquash(2)
-        >>> flat, batch_shape = squash.flatten(jnp.zeros((5, 3, 4)))
+        >>> import numpy as np
+        >>> import jaxagents as ja
+        >>> squash = ja.BatchSquash(2)
+        >>> flat, batch_shape = squash.flatten(np.zeros((5, 3, 4)))
         >>> flat.shape, squash.unflatten(flat, batch_shape).shape
         ((15, 4), (5, 3, 4))
     """
@@ -97,11 +119,23 @@ class BatchSquash:
         object.__setattr__(self, "batch_dims", static_int(self.batch_dims, "batch_dims"))
 
     def flatten(self, tree: Tree) -> tuple[Tree, tuple[int, ...]]:
-        """`[*batch_shape, ...]` to `[prod(batch_shape), ...]`; also returns `batch_shape`."""
+        """Merges the batch axes.
+
+        Args:
+            tree: Leaves of shape `[*batch_shape, ...]`.
+
+        Returns:
+            Leaves of shape `[prod(batch_shape), ...]`, and `batch_shape`.
+        """
         return flatten_batch(tree, self.batch_dims)
 
     def unflatten(self, tree: Tree, batch_shape: Sequence[int]) -> Tree:
-        """`[prod(batch_shape), ...]` to `[*batch_shape, ...]`."""
+        """Splits the first axis into the batch axes again.
+
+        Args:
+            tree: Leaves of shape `[prod(batch_shape), ...]`.
+            batch_shape: The second result of `flatten`.
+        """
         fix = "Pass the batch_shape that this BatchSquash's flatten returned."
         if len(shape := static_shape(batch_shape, "batch_shape", fix)) != self.batch_dims:
             raise ValueError(mistake("batch_shape", f"{self.batch_dims} sizes", shape, fix))

@@ -1,4 +1,8 @@
-"""TF-Agents' `array_spec`: the host side, with NumPy arrays and NumPy generators."""
+"""The host side, with NumPy arrays and NumPy generators.
+
+It also holds `ArraySpec`, `BoundedArraySpec`, `is_bounded`, `is_discrete` and `is_continuous`,
+which are those of `jaxagents.specs`.
+"""
 
 from collections.abc import Sequence
 
@@ -26,26 +30,40 @@ __all__ = [
 
 
 def sample_bounded_spec(spec: Spec, rng: Generator) -> np.ndarray:
-    """One uniform NumPy draw from a bounded spec, both ends included."""
+    """One uniform NumPy draw, both ends included.
+
+    Args:
+        spec: One bounded spec.
+        rng: A NumPy `Generator` or `RandomState`.
+    """
     nests.check_bounded(spec)
     return sample_spec_nest(spec, rng)
 
 
 def sample_spec_nest(structure: PyTree, rng: Generator, outer_dims: OuterDims = ()) -> PyTree:
-    """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
+    """Draws NumPy arrays in the specs' own dtypes, within their bounds or the dtype's finite range.
+
+    Args:
+        structure: A nest of specs.
+        rng: A NumPy `Generator` or `RandomState`.
+        outer_dims: Batch axes to put before each spec's shape.
 
     Examples:
-        >>> spec = BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
-        >>> sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
+        >>> import numpy as np
+        >>> from jaxagents.specs import array_spec
+        >>> spec = array_spec.BoundedArraySpec((2,), np.int64, [1, 5], [1, 5])
+        >>> array_spec.sample_spec_nest(spec, np.random.default_rng(0), outer_dims=(2,)).tolist()
         [[1, 5], [1, 5]]
     """
     return sample_on_host(structure, rng, outer_dims)
 
 
 def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:
-    """Whether the structures match and each leaf passes `check_array`. No batch axes.
+    """Whether the structures match and each leaf passes `ArraySpec.check_array`.
 
-    A leaf of `spec` that is no spec gives False.
+    Args:
+        arrays: A nest of values, with no batch axes.
+        spec: A nest of specs. A leaf that is no spec gives False.
     """
     faults: list[Exception] = []
     leaves = nests.beside(spec, arrays, "arrays", report=faults.append)
@@ -54,9 +72,15 @@ def check_arrays_nest(arrays: PyTree, spec: PyTree) -> bool:
 
 
 def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
-    """Raises at the first leaf that `check_arrays_nest` objects to.
+    """`check_arrays_nest`, but raising at the first fault.
 
-    A container of the wrong type, or a leaf of `spec` that is no spec, is a `TypeError`.
+    Args:
+        arrays: A nest of values, with no batch axes.
+        spec: A nest of specs.
+
+    Raises:
+        ValueError: A value is missing, has no spec or does not fit its spec.
+        TypeError: A container is of the wrong type, or a leaf of `spec` is no spec.
     """
     for path, leaf, array in nests.beside(spec, arrays, "arrays"):
         if not conforms_exactly(leaf, array, path):
@@ -68,7 +92,12 @@ def assert_arrays_spec_nest(arrays: PyTree, spec: PyTree) -> None:
 
 
 def add_outer_dims_nest(structure: Tree, outer_dims: Sequence[int | None]) -> Tree:
-    """Puts a list or tuple of dimensions before each shape, keeping family, name and bounds."""
+    """The specs with more leading dimensions. Each keeps its class, name and bounds.
+
+    Args:
+        structure: A nest of specs.
+        outer_dims: A list or tuple of sizes, where `None` is an unknown one.
+    """
     if not isinstance(outer_dims, list | tuple):
         fix = "Write one dimension as (n,)."
         raise ValueError(mistake("outer_dims", "a list or a tuple", repr(outer_dims), fix))

@@ -1,4 +1,7 @@
-"""TF-Agents' `bandit_spec_utils`: observations with features for each arm."""
+"""Observations for contextual bandits, with features for each arm.
+
+`examples/bandit.py` builds a bandit from these.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -22,10 +25,15 @@ __all__ = [
 ]
 
 GLOBAL_FEATURE_KEY = "global"
+"""The key of an observation's features that all arms share."""
 PER_ARM_FEATURE_KEY = "per_arm"
+"""The key of an observation's features for each arm."""
 NUM_ACTIONS_FEATURE_KEY = "num_actions"
+"""The key of an observation's number of real arms."""
 REWARD_SPEC_KEY = "reward"
+"""The key of the reward, in a dict that also has constraints."""
 CONSTRAINTS_SPEC_KEY = "constraint"
+"""The key of the constraints, in that dict."""
 
 
 def create_per_arm_observation_spec(
@@ -36,10 +44,18 @@ def create_per_arm_observation_spec(
 ) -> dict[str, TensorSpec]:
     """The spec of a context: features that all arms share, and a row of features for each arm.
 
-    `add_num_actions_feature` adds how many of the rows are real, from 1 to `max_num_actions`.
+    Args:
+        global_dim: How many features the arms share.
+        per_arm_dim: How many features each arm has.
+        max_num_actions: The most arms. By default it is an unknown dimension.
+        add_num_actions_feature: Adds how many of the rows are real, from 1 to `max_num_actions`.
+
+    Returns:
+        A dict of tensor specs under `"global"`, `"per_arm"` and, if asked for, `"num_actions"`.
 
     Examples:
-        >>> spec = create_per_arm_observation_spec(6, 4, max_num_actions=9)
+        >>> from jaxagents.specs import bandit_spec_utils
+        >>> spec = bandit_spec_utils.create_per_arm_observation_spec(6, 4, max_num_actions=9)
         >>> spec["global"].shape, spec["per_arm"].shape
         ((6,), (9, 4))
     """
@@ -59,7 +75,15 @@ def create_per_arm_observation_spec(
 def get_context_dims_from_spec(
     context_spec: Spec | Mapping[str, Spec], accepts_per_arm_features: bool
 ) -> tuple[Any, Any]:
-    """`(global_dim, per_arm_dim)` of a per-arm spec, or `(first dimension, 0)` of a single one."""
+    """How many features a context has.
+
+    Args:
+        context_spec: A dict from `create_per_arm_observation_spec`, or one spec.
+        accepts_per_arm_features: Whether it is the dict.
+
+    Returns:
+        `(global_dim, per_arm_dim)`. One spec gives its first dimension, or 1 for a scalar, and 0.
+    """
     if not accepts_per_arm_features:
         if not isinstance(context_spec, Spec):
             fix = "For a dict of per-arm specs, pass accepts_per_arm_features=True."
@@ -75,7 +99,11 @@ def get_context_dims_from_spec(
 
 
 def drop_arm_observation(trajectory: Tree) -> Tree:
-    """A deep copy of `trajectory` (`Steps`, say) whose `observation` dict has no per-arm entry."""
+    """A deep copy without the per-arm features, in `observation` and in any `next_observation`.
+
+    Args:
+        trajectory: `Steps`, or anything else whose `observation` is a dict with `"per_arm"`.
+    """
     result: Any = copy.deepcopy(trajectory)
     _entry(result.observation, PER_ARM_FEATURE_KEY, "trajectory.observation")
     del result.observation[PER_ARM_FEATURE_KEY]

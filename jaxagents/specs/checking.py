@@ -15,16 +15,24 @@ from jaxagents.specs.nests import batch_shape, is_bounded, map_beside, named_spe
 
 
 def validate(spec: PyTree, values: PyTree) -> None:
-    """Raises one `ValueError` that lists every leaf at fault. Host only; see `contains`.
+    """Checks values against their specs, and says what is wrong. Host only; see `contains`.
 
-    Values may have leading batch axes, the same on every leaf, and an unknown dimension matches
-    any size. An array must have the spec's dtype (a JAX array, its canonical form). Python
-    numbers and lists have no dtype, so they only need to be of the right kind and to fit.
+    A NumPy array must have the spec's dtype, and a JAX array its canonical form. Python numbers and
+    lists have no dtype: they must fit, and a float is never an integer. An unknown dimension
+    matches any size. A NaN is outside any bounds.
+
+    Args:
+        spec: A nest of specs.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
+
+    Raises:
+        ValueError: It lists every leaf that is at fault.
 
     Examples:
-        >>> from jaxagents.specs import BoundedArraySpec
-        >>> spec = {"gear": BoundedArraySpec((), np.int32, 1, 5)}
-        >>> validate(spec, {"gear": np.array([2, 7], np.int32)})
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> spec = {"gear": specs.BoundedArraySpec((), np.int32, 1, 5)}
+        >>> specs.validate(spec, {"gear": np.array([2, 7], np.int32)})
         Traceback (most recent call last):
         ValueError: The values don't fit the spec:
           values['gear']: expected a value from 1 to 5, found 7 at [1] (1 of 2 are outside).
@@ -42,10 +50,16 @@ def validate(spec: PyTree, values: PyTree) -> None:
 def contains(spec: PyTree, values: PyTree) -> jax.Array:
     """Whether `validate` would pass, as one traceable boolean. `vmap` it to judge each row.
 
+    Args:
+        spec: A nest of specs.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
+
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> actions = BoundedTensorSpec((), np.int32, 0, 2)
-        >>> jax.vmap(contains, (None, 0))(actions, jnp.array([0, 2, 3], jnp.int32)).tolist()
+        >>> import jax
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> actions = specs.BoundedTensorSpec((), np.int32, 0, 2)
+        >>> jax.vmap(specs.contains, (None, 0))(actions, np.array([0, 2, 3], np.int32)).tolist()
         [True, True, False]
     """
     faults, leaves = _inspect(spec, values)

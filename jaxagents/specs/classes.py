@@ -102,7 +102,17 @@ class _TreeKey:
 
 
 class Spec:
-    """The base class of all four specs, to annotate with. Build one of its subclasses."""
+    """The base class of all four specs. Annotate with it, and build one of its subclasses.
+
+    A spec is immutable, hashable and picklable. It is a pytree node without leaves, as is any
+    subclass, so it passes through JAX's transforms as a static value. A checkpoint holds nothing
+    for it: Flax and Orbax restore it from the target that you give them.
+
+    A spec keeps the dtype that it was given. Whatever makes or checks a JAX array uses JAX's
+    *canonical* form of that dtype, which has 32 bits unless x64 is on. So an int64 spec gives int32
+    within its bounds, and is refused if none of its values fit. Float bounds round to the nearest
+    float32. Strings, sparse arrays and unknown ranks have no spec.
+    """
 
     _on_device: ClassVar[bool]  # True for tensor specs, False for array specs.
     _child_names = ()
@@ -133,12 +143,17 @@ class Spec:
 
     @property
     def name(self) -> str | None:
-        """A label for people."""
+        """A label for people, or `None`."""
         return self._name
 
     @classmethod
     def from_spec(cls, spec: Shaped, name: str | None = None) -> Self:
-        """Copies the shape, dtype and name of any spec. A bounded class keeps its bounds too."""
+        """Copies any spec as this class.
+
+        Args:
+            spec: Anything with a `shape` and a `dtype`, such as another library's spec.
+            name: By default that of `spec`.
+        """
         return cls(spec.shape, spec.dtype, _or_default(name, getattr(spec, "name", None)))
 
     def replace(
@@ -147,7 +162,7 @@ class Spec:
         dtype: DTypeLike | None = None,
         name: str | None = None,
     ) -> Self:
-        """A changed copy. `None` keeps a field."""
+        """A changed copy. Each argument is as for the constructor, and `None` keeps that field."""
         given, held = (shape, dtype, name), (self.shape, self.dtype, self.name)
         return type(self)(*map(_or_default, given, held))
 
@@ -244,7 +259,13 @@ class Bounded(Spec):
 
     @classmethod
     def from_spec(cls, spec: Shaped, name: str | None = None) -> Self:
-        """Copies any spec. One without bounds gets the finite range of its dtype."""
+        """Copies any spec as this class, with its `minimum` and `maximum`.
+
+        Args:
+            spec: Anything with a `shape` and a `dtype`, such as one of Jumanji's specs. A missing
+                bound becomes the finite end of the dtype.
+            name: By default that of `spec`.
+        """
         low, high = bounds.dtype_range(_as_dtype(spec.dtype))
         low, high = getattr(spec, "minimum", low), getattr(spec, "maximum", high)
         name = _or_default(name, getattr(spec, "name", None))
@@ -258,7 +279,7 @@ class Bounded(Spec):
         maximum: ArrayLike | None = None,
         name: str | None = None,
     ) -> Self:
-        """A changed copy, checked like a new spec. `None` keeps a field."""
+        """A changed copy. Each argument is as for the constructor, and `None` keeps that field."""
         given = shape, dtype, minimum, maximum, name
         held = self.shape, self.dtype, self.minimum, self.maximum, self.name
         return type(self)(*map(_or_default, given, held))
@@ -288,20 +309,36 @@ def conforms_exactly(spec: Spec, array: Any, name: str = "array") -> bool:
 class ArraySpec(Spec):
     """The shape and dtype of a host array. Equality ignores the name.
 
+    Args:
+        shape: The shape of one value, without batch axes. `None` is an unknown dimension.
+        dtype: A dtype of numbers or booleans.
+        name: A label for people.
+
     Examples:
-        >>> ArraySpec((3,), np.float32).check_array(np.zeros(3, np.float32))
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> specs.ArraySpec((3,), np.float32).check_array(np.zeros(3, np.float32))
         True
     """
 
     _on_device = False
 
     def check_array(self, array: ArrayLike) -> bool:
-        """Whether this is one array or number of exactly this shape and dtype, within bounds."""
+        """Whether one value has exactly this shape and dtype, and lies within any bounds.
+
+        Args:
+            array: An array with no batch axes, or a Python number, which counts as 64-bit.
+        """
         return conforms_exactly(self, array)
 
     @staticmethod
     def from_array(array: ArrayLike, name: str | None = None) -> "ArraySpec":
-        """The unbounded spec of an array or a number."""
+        """The unbounded spec of a value.
+
+        Args:
+            array: An array or a number.
+            name: A label for people.
+        """
         if isinstance(array, int | float | complex):
             array = np.asarray(array)
         if not isinstance(array, np.ndarray | np.generic | jax.Array):
@@ -311,10 +348,22 @@ class ArraySpec(Spec):
 
 
 class BoundedArraySpec(Bounded, ArraySpec):
-    """An `ArraySpec` with inclusive bounds. Missing or infinite ones become the dtype's ends.
+    """An `ArraySpec` with inclusive bounds, which are always finite.
+
+    Args:
+        shape: The shape of one value, without batch axes. `None` is an unknown dimension.
+        dtype: A dtype of real numbers or booleans.
+        minimum: Broadcasts to the shape. If missing or infinite, the dtype's least finite value.
+        maximum: The same, from above.
+        name: A label for people.
+
+    Raises:
+        ValueError: A bound is NaN, does not fit the dtype or does not broadcast to the shape, or
+            the minimum is above the maximum.
 
     Examples:
-        >>> BoundedArraySpec((2,), np.int8, minimum=[0, 5])
+        >>> from jaxagents import specs
+        >>> specs.BoundedArraySpec((2,), "int8", minimum=[0, 5])
         BoundedArraySpec(shape=(2,), dtype=int8, minimum=[0, 5], maximum=127)
     """
 
@@ -333,8 +382,16 @@ class BoundedArraySpec(Bounded, ArraySpec):
 class TensorSpec(Spec):
     """The shape and dtype of a device array. Equality includes the name.
 
+    Args:
+        shape: The shape of one value, without batch axes. `None` is an unknown dimension, and a
+            lone int is one dimension.
+        dtype: A dtype of numbers or booleans.
+        name: A label for people.
+
     Examples:
-        >>> TensorSpec((None, 3)).is_compatible_with(jnp.zeros((8, 3), jnp.float32))
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> specs.TensorSpec((None, 3)).is_compatible_with(np.zeros((8, 3), np.float32))
         True
     """
 
@@ -346,7 +403,11 @@ class TensorSpec(Spec):
         super().__init__(shape, dtype, name)
 
     def is_compatible_with(self, spec_or_tensor: Shaped) -> bool:
-        """Whether the dtypes match and the shapes agree where known. Ignores names and bounds."""
+        """Whether the dtypes match and the shapes agree where known. It ignores names and bounds.
+
+        Args:
+            spec_or_tensor: A spec, an array or a `jax.ShapeDtypeStruct`.
+        """
         other = spec_or_tensor
         if not (hasattr(other, "shape") and hasattr(other, "dtype")):
             return False
@@ -355,7 +416,12 @@ class TensorSpec(Spec):
 
     @classmethod
     def from_tensor(cls, tensor: Shaped, name: str | None = None) -> "TensorSpec":
-        """The unbounded spec of an array or a `jax.ShapeDtypeStruct`."""
+        """The unbounded spec of a value.
+
+        Args:
+            tensor: An array or a `jax.ShapeDtypeStruct`.
+            name: A label for people.
+        """
         if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
             fix = "Stack it with jnp.asarray, or map over the nest."
             raise ValueError(mistake("tensor", "an array", type(tensor).__name__, fix))
@@ -363,9 +429,22 @@ class TensorSpec(Spec):
 
 
 class BoundedTensorSpec(Bounded, TensorSpec):
-    """A `TensorSpec` with inclusive bounds. Both are required, and infinite ones stay so.
+    """A `TensorSpec` with inclusive bounds. Both are required, and infinite ones stay infinite.
+
+    Args:
+        shape: The shape of one value, without batch axes. `None` is an unknown dimension, and a
+            lone int is one dimension.
+        dtype: A dtype of real numbers or booleans.
+        minimum: Concrete numbers that broadcast to the shape.
+        maximum: The same, from above.
+        name: A label for people.
+
+    Raises:
+        ValueError: A bound is NaN, does not fit the dtype or does not broadcast to the shape, or
+            the minimum is above the maximum.
 
     Examples:
-        >>> BoundedTensorSpec((), np.int32, 0, 3, "action")
+        >>> from jaxagents import specs
+        >>> specs.BoundedTensorSpec((), "int32", 0, 3, "action")
         BoundedTensorSpec(shape=(), dtype=int32, minimum=0, maximum=3, name='action')
     """

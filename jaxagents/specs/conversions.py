@@ -22,7 +22,14 @@ if TYPE_CHECKING:
 
 
 def from_gymnasium(space: "gymnasium.Space[Any]") -> PyTree:
-    """The specs of a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."""
+    """A Gymnasium space as a nest of bounded tensor specs, which keep infinite bounds.
+
+    Args:
+        space: A Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them.
+
+    Raises:
+        TypeError: A part, such as a Text, Graph or Sequence, has no spec. The error has its path.
+    """
     spaces = import_optional("gymnasium.spaces", "specs.from_gymnasium")
 
     def convert(leaf: Any) -> TensorSpec:
@@ -42,10 +49,16 @@ def from_gymnasium(space: "gymnasium.Space[Any]") -> PyTree:
 
 
 def to_gymnasium(spec: PyTree) -> Any:
-    """The Gymnasium space of a nest of dicts, tuples, lists and specs. Names are lost.
+    """A nest of specs as a Gymnasium space.
 
     Bounded integers give Discrete if scalar, and otherwise MultiDiscrete; but 8-bit arrays give
-    MultiBinary (int8 from 0 to 1) or Box (pixels). Everything else gives Box.
+    MultiBinary (int8 from 0 to 1) or Box (pixels). Everything else gives Box. So an integer Box can
+    come back as the Discrete or MultiDiscrete of the same values. A Discrete that is not int64
+    needs Gymnasium 1.2.2 or later.
+
+    Args:
+        spec: Specs with known dimensions, in dicts, tuples and lists. Lists and named tuples become
+            Tuple, and names are lost.
     """
     spaces = import_optional("gymnasium.spaces", "specs.to_gymnasium")
 
@@ -67,7 +80,11 @@ def to_gymnasium(spec: PyTree) -> Any:
 
 
 def from_gymnax(space: "GymnaxSpace") -> PyTree:
-    """The specs of a gymnax Box or Discrete, or a Dict or Tuple of them, with concrete bounds."""
+    """A gymnax space as a nest of bounded tensor specs.
+
+    Args:
+        space: A Box or Discrete, or a Dict or Tuple of them. The bounds must not be traced.
+    """
     spaces = import_optional("gymnax.environments.spaces", "specs.from_gymnax")
 
     def convert(leaf: Any) -> TensorSpec:
@@ -82,9 +99,12 @@ def from_gymnax(space: "GymnaxSpace") -> PyTree:
 
 
 def to_gymnax(spec: PyTree) -> Any:
-    """The gymnax space of a nest of dicts, tuples, lists and specs, in canonical dtypes.
+    """A nest of specs as a gymnax space, in canonical dtypes.
 
     A scalar int32 or int64 that counts from 0 gives Discrete, and everything else Box.
+
+    Args:
+        spec: Specs with known dimensions, in dicts, tuples and lists.
     """
     spaces = import_optional("gymnax.environments.spaces", "specs.to_gymnax")
 
@@ -101,7 +121,11 @@ def to_gymnax(spec: PyTree) -> Any:
 
 
 def from_dm_env(spec: PyTree) -> PyTree:
-    """The specs of a nest of dm_env's Array, BoundedArray and DiscreteArray, names included."""
+    """dm_env's specs as tensor specs, with their names.
+
+    Args:
+        spec: A nest of Array, BoundedArray and DiscreteArray.
+    """
     dm_specs = import_optional("dm_env.specs", "specs.from_dm_env", "dm-env")
 
     def convert(leaf: Any) -> TensorSpec:
@@ -114,7 +138,11 @@ def from_dm_env(spec: PyTree) -> PyTree:
 
 
 def to_dm_env(spec: PyTree) -> PyTree:
-    """The same nest of dm_env specs. A scalar integer that counts from 0 gives DiscreteArray."""
+    """Specs as dm_env's, with their names. A scalar integer that counts from 0 gives DiscreteArray.
+
+    Args:
+        spec: A nest of specs with known dimensions.
+    """
     dm_specs = import_optional("dm_env.specs", "specs.to_dm_env", "dm-env")
 
     def convert(leaf: Any) -> Any:

@@ -1,4 +1,7 @@
-"""TF-Agents' `distribution_spec`: how to build a distribution from a network's outputs."""
+"""How to build another library's distribution from a network's outputs.
+
+For a policy's own distribution over actions, `jaxagents.ActionHead` is simpler.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -85,7 +88,11 @@ class DistributionSpec:
         return self._parameters
 
     def build_distribution(self, **distribution_parameters: object) -> Any:
-        """Calls the builder with the stored keywords, overridden by the given ones."""
+        """Calls the builder.
+
+        Args:
+            **distribution_parameters: Keywords for it, which override the stored ones.
+        """
         return self.builder(**{**self._parameters, **distribution_parameters})
 
     def __repr__(self) -> str:
@@ -152,19 +159,31 @@ class Deterministic:
 
 
 def deterministic_distribution_from_spec(spec: Spec) -> DistributionSpec:
-    """The spec of a point mass whose `loc` has this `spec`.
+    """The spec of a point mass, which needs no library of distributions.
+
+    Args:
+        spec: The spec of its one parameter, `loc`, and of its samples.
+
+    Returns:
+        A spec whose distributions have `loc`, `sample`, `mode`, `mean`, `prob`, `log_prob` and
+        `entropy`. The last three are element by element.
 
     Examples:
-        >>> from jaxagents.specs import TensorSpec
-        >>> point = deterministic_distribution_from_spec(TensorSpec((2,)))
-        >>> point.build_distribution(loc=np.array([1.0, 2.0])).sample().tolist()
+        >>> from jaxagents.specs import TensorSpec, distribution_spec
+        >>> point = distribution_spec.deterministic_distribution_from_spec(TensorSpec((2,)))
+        >>> point.build_distribution(loc=[1.0, 2.0]).sample().tolist()
         [1.0, 2.0]
     """
     return DistributionSpec(Deterministic, {"loc": spec}, spec)
 
 
 def nested_distributions_from_specs(specs: PyTree, parameters: PyTree) -> PyTree:
-    """Builds a nest of distributions; `parameters` has a dict of keywords for each spec."""
+    """Builds a nest of distributions.
+
+    Args:
+        specs: A nest of `DistributionSpec`.
+        parameters: Nested alike, with a dict of keywords for each spec.
+    """
 
     def build(path: str, spec: DistributionSpec, keywords: Any) -> Any:
         if not isinstance(keywords, Mapping):

@@ -17,24 +17,29 @@ MAX_ONE_HOT_COLUMNS = 65_536
 
 
 def spec_features(spec: PyTree, values: PyTree, *, one_hot: PyTree = None) -> jax.Array:
-    """Concatenates the leaves of `values`, in pytree order, into `[..., F]` floats.
+    """Joins a nest of values into one vector of floats for each row, as a network's input.
 
-    Bounded integer leaves are one-hot, element after element, except 8-bit ones (pixels and
-    bits). The rest are flattened and cast. The result is float32, or float64 under x64.
-
-    A one-hot value outside its bounds raises `ValueError`. Under a trace, where that would need
-    a host callback, all of that leaf's columns in that row are NaN.
+    The leaves go in pytree order. Bounded integer leaves are one-hot, element after element, except
+    8-bit ones (pixels and bits). The rest are flattened and cast.
 
     Args:
         spec: A nest of specs.
-        values: A matching nest whose leaves share any leading batch axes.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
         one_hot: `True` or `False` for all integer and boolean leaves, or a nest like `spec` of
-            `True`, `False` and `None` (the default rule); one entry may cover a whole subtree.
+            `True`, `False` and `None` (the default rule). One entry may cover a whole subtree.
+
+    Returns:
+        `[..., F]` float32, or float64 under x64.
+
+    Raises:
+        ValueError: A leaf's one-hot has over 65,536 columns, or its value is outside its bounds.
+            Under a trace, such a value gives NaN in all of that leaf's columns in that row.
 
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec, TensorSpec
-        >>> spec = {"gear": BoundedTensorSpec((), np.int32, 1, 3), "speed": TensorSpec(())}
-        >>> spec_features(spec, {"gear": np.array([1, 3]), "speed": np.array([0.5, 2.0])}).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> spec = specs.BoundedTensorSpec((), np.int32, 1, 3), specs.TensorSpec(())
+        >>> specs.spec_features(spec, (np.array([1, 3]), np.array([0.5, 2.0]))).tolist()
         [[1.0, 0.0, 0.0, 0.5], [0.0, 0.0, 1.0, 2.0]]
     """
     if spec is None:

@@ -35,10 +35,20 @@ _DTYPE_NAMES = {dtype.number: name for name, dtype in DTYPES.items()}
 
 
 def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
-    """Reads a nest of tensor specs, such as `PolicySaver`'s `policy_specs.pbtxt`.
+    """Reads a spec file in TF-Agents' format, such as `PolicySaver`'s `policy_specs.pbtxt`.
 
-    A missing file is a `FileNotFoundError`, and a bad one a `ValueError` that names the file and
-    the cause. The limits are 64 MiB for the file, as much for its bounds, and 100 levels.
+    It uses `protobuf`, and neither needs TensorFlow nor clashes with it.
+
+    Args:
+        spec_path: UTF-8 text, with any line ends. The limits are 64 MiB for the file, as much for
+            its bounds, and 100 levels of nesting.
+
+    Returns:
+        A nest of tensor specs, as `from_proto` gives it.
+
+    Raises:
+        FileNotFoundError: There is no such file.
+        ValueError: The file is bad. The error names it and the cause.
     """
     text_format = protobuf("text_format")
     path = Path(spec_path)
@@ -56,7 +66,15 @@ def from_pbtxt_file(spec_path: str | os.PathLike[str]) -> PyTree:
 
 
 def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
-    """Writes a nest of specs, making missing directories. A failure leaves an old file whole."""
+    """Writes a spec file in TF-Agents' format. A failure leaves an old file whole.
+
+    Args:
+        output_path: The file. Missing directories are made.
+        spec: A nest that `to_proto` takes.
+
+    Raises:
+        ValueError: The text would be over 64 MiB.
+    """
     content = protobuf("text_format").MessageToString(to_proto(spec)).encode()
     _check_size(len(content))
     with replacing(Path(output_path).resolve(), f".{uuid.uuid4().hex}.tmp") as file:
@@ -64,9 +82,12 @@ def to_pbtxt_file(output_path: str | os.PathLike[str], spec: PyTree) -> None:
 
 
 def to_proto(spec: PyTree) -> Any:
-    """Encodes a nest of specs as a `tensorflow.StructuredValue` message.
+    """Encodes specs as a `tensorflow.StructuredValue` message.
 
-    Dicts need string keys. A registered dataclass is written as a named tuple of its children.
+    Args:
+        spec: A nest of specs, at most 30 levels deep. Dicts need string keys. A registered
+            dataclass is written as a named tuple of its children, so none of their names may start
+            with an underscore. `None` is an empty part of the nest.
     """
     message = structured_value_class()()
     _write(spec, message, "spec", 0)
@@ -74,10 +95,23 @@ def to_proto(spec: PyTree) -> Any:
 
 
 def from_proto(spec_proto: "Message") -> PyTree:
-    """Decodes a `StructuredValue`, ours or TensorFlow's, into a nest of tensor specs.
+    """Decodes a message into a nest of tensor specs.
+
+    Any mapping comes back as a dict. A named tuple or a dataclass comes back as a new named tuple
+    with the same name and children, and the functions that take values accept your own class beside
+    it. Such a nest can be pickled, and has the same tree structure in every process.
+
+    Args:
+        spec_proto: A `StructuredValue`, from `to_proto` or from TensorFlow.
+
+    Raises:
+        ValueError: It holds something other than specs, has over 64 MiB of bounds, or is more than
+            100 levels deep.
 
     Examples:
-        >>> from_proto(to_proto({"lidar": TensorSpec((None, 3))}))
+        >>> from jaxagents.specs import tensor_spec
+        >>> message = tensor_spec.to_proto({"lidar": tensor_spec.TensorSpec((None, 3))})
+        >>> tensor_spec.from_proto(message)
         {'lidar': TensorSpec(shape=(None, 3), dtype=float32)}
     """
     name = getattr(getattr(spec_proto, "DESCRIPTOR", None), "name", type(spec_proto).__name__)
@@ -88,7 +122,12 @@ def from_proto(spec_proto: "Message") -> PyTree:
 
 
 def from_packed_proto(spec_packed_proto: "any_pb2.Any") -> PyTree:
-    """Decodes a protobuf `Any` that holds a `tensorflow.StructuredValue`."""
+    """`from_proto`, for a packed message.
+
+    Args:
+        spec_packed_proto: A protobuf `Any` that holds a `tensorflow.StructuredValue`, at most 30
+            levels deep.
+    """
     subject, expected = "spec_packed_proto", "an Any that holds a tensorflow.StructuredValue"
     if not hasattr(spec_packed_proto, "Unpack"):
         raise TypeError(mistake(subject, expected, type(spec_packed_proto).__name__))

@@ -56,11 +56,20 @@ def at_path(path: str, build: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def map_specs(function: Callable[..., Any], specs: PyTree, *rest: PyTree) -> PyTree:
-    """`jax.tree.map` with specs as the leaves; plain `jax.tree.map` passes them by.
+    """`jax.tree.map` with specs as the leaves. Plain `jax.tree.map` passes them by.
+
+    Args:
+        function: Called with each spec, and with what each of `rest` holds in its place.
+        specs: A nest of specs.
+        *rest: More pytrees, nested like `specs`.
+
+    Raises:
+        TypeError: A leaf of `specs` is no spec.
 
     Examples:
-        >>> from jaxagents.specs import TensorSpec
-        >>> map_specs(lambda spec: spec.shape, {"image": TensorSpec((8, 8)), "speed": TensorSpec(())})
+        >>> from jaxagents import specs
+        >>> nest = {"image": specs.TensorSpec((8, 8)), "speed": specs.TensorSpec(())}
+        >>> specs.map_specs(lambda spec: spec.shape, nest)
         {'image': (8, 8), 'speed': ()}
     """
     named_specs(specs, "specs")
@@ -123,11 +132,19 @@ def beside(
 
 
 def outer_rank(spec: PyTree, values: PyTree) -> int:
-    """How many batch axes `values` has before the shapes in `spec`. All leaves must share them.
+    """How many batch axes the values have before the shapes of their specs.
+
+    Args:
+        spec: A nest of specs.
+        values: Nested like `spec`.
+
+    Raises:
+        ValueError: A leaf does not end in its spec's shape, or the leaves' batch axes differ.
 
     Examples:
-        >>> from jaxagents.specs import TensorSpec
-        >>> outer_rank(TensorSpec((4,)), jnp.zeros((10, 2, 4)))
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> specs.outer_rank(specs.TensorSpec((4,)), np.zeros((10, 2, 4)))
         2
     """
     leaves = [
@@ -168,7 +185,7 @@ def array_shape(spec: Shaped, outer_dims: Shape, name: str) -> tuple[int, ...]:
 
 
 def is_bounded(spec: object) -> bool:
-    """Whether `spec` has a shape, a dtype and both bounds."""
+    """Whether `spec` is one spec with both bounds. Another library's spec counts too."""
     return all(hasattr(spec, field) for field in ("shape", "dtype", "minimum", "maximum"))
 
 
@@ -180,12 +197,12 @@ def _has_dtype(spec: Shaped, kind: type) -> bool:
 
 
 def is_discrete(spec: Shaped) -> bool:
-    """Whether `spec` holds integers. Booleans don't count."""
+    """Whether one `spec` holds integers. Booleans don't count."""
     return _has_dtype(spec, jnp.integer)
 
 
 def is_continuous(spec: Shaped) -> bool:
-    """Whether `spec` holds real floats."""
+    """Whether one `spec` holds real floats. Complex numbers don't count."""
     return _has_dtype(spec, jnp.floating)
 
 

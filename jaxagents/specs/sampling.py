@@ -29,19 +29,26 @@ def sample_spec_nest(
     minimum: float | None = None,
     maximum: float | None = None,
 ) -> PyTree:
-    """Draws each leaf uniformly within its bounds, or the finite range of its dtype.
+    """Draws JAX arrays, each uniformly within its spec's bounds.
+
+    Draws are always finite. A missing or infinite bound stands for the end of the dtype's range, so
+    such floats are huge: narrow them with `minimum` and `maximum`.
 
     Args:
         structure: A nest of specs.
         seed: A key or an int. It is required, and the same seed gives the same draw.
-        outer_dims: Batch axes to put before each leaf's shape.
-        minimum: A concrete number that narrows every numeric leaf; integers round it inwards.
+        outer_dims: Batch axes to put before each spec's shape.
+        minimum: A concrete number that narrows every numeric leaf. Integers round it inwards.
         maximum: The same, from above.
 
+    Raises:
+        ValueError: There is no seed, a dimension is unknown, or the limits leave a spec no values.
+
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> dice = sample_spec_nest(BoundedTensorSpec((), np.int32, 1, 6), seed=0, outer_dims=(100,))
-        >>> np.unique(dice).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> die = specs.BoundedTensorSpec((), np.int32, 1, 6)
+        >>> np.unique(specs.sample_spec_nest(die, seed=0, outer_dims=(100,))).tolist()
         [1, 2, 3, 4, 5, 6]
     """
     keys = _keys(seed, structure)
@@ -59,23 +66,33 @@ def sample_on_host(structure: PyTree, rng: Generator, outer_dims: OuterDims) -> 
 
 
 def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True) -> PyTree:
-    """Draws discrete actions uniformly among those that `mask` allows.
+    """Draws discrete actions uniformly among those that a mask allows.
+
+    A mask is flags shaped `[..., *spec.shape, num_values]`, whose column `i` stands for
+    `spec.minimum + i`. Where elements differ in their number of values, the last axis has the
+    largest, and an element's surplus columns are ignored.
+
+    Gymnasium's form works too: a tuple with the flags of each element of a `MultiDiscrete`. Its
+    levels stand for the spec's last axes, and each part has any earlier ones.
 
     Args:
         spec: A bounded integer spec, or a nest of them. A part with no mask may be any spec.
-        mask: Flags shaped `[..., *spec.shape, num_values]`, nested like `spec`. Column `i` stands
-            for `spec.minimum + i`. Where elements differ in their number of values, the last axis
-            has the largest, and an element's surplus columns are ignored. As in Gymnasium, a tuple
-            may give each element its own flags, and `None` leaves a part of the nest unmasked.
+        mask: A mask for each spec, nested alike. `None` leaves a part of the nest unmasked.
         seed: A key or an int.
-        check: A row that allows nothing is an error, as is a number other than 0 and 1. That
-            costs a host callback when compiled. `False` spares it: such a row gives
-            `spec.minimum`, and any traced number but 0 allows its action.
+        check: Checking the mask costs compiled code a host callback. With False, a row that allows
+            nothing gives `spec.minimum`, and any traced number but 0 allows its action.
+
+    Returns:
+        Actions nested like `spec`, with the mask's batch axes.
+
+    Raises:
+        ValueError: A row allows nothing, a flag is neither 0 nor 1, or a mask has another shape.
 
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> spec = BoundedTensorSpec((), np.int32, 0, 3)
-        >>> sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> spec = specs.BoundedTensorSpec((), np.int32, 0, 3)
+        >>> specs.sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
         [1, 3]
     """
     keys, masks = _keys(seed, spec), read_mask(spec, mask, check=check, fill=False)
@@ -164,7 +181,12 @@ def _joined(mask: Any, path: str, spec: Any, width: int, convert: Callable[..., 
 
 
 def zero_spec_nest(specs: PyTree, outer_dims: OuterDims = None) -> PyTree:
-    """Zeros shaped `outer_dims + spec.shape` for each spec, even where its bounds exclude zero."""
+    """Zeros for each spec, even where its bounds exclude zero, as for initialising a network.
+
+    Args:
+        specs: A nest of specs, whose dimensions are all known.
+        outer_dims: Batch axes to put before each spec's shape.
+    """
     outer = nests.as_outer_dims(outer_dims)
 
     def zeros(path: str, spec: Any) -> jax.Array:

@@ -16,13 +16,22 @@ from jaxagents.specs.nests import is_bounded, is_spec, map_beside, outer_rank
 
 @compiled()
 def clip(spec: PyTree, values: PyTree) -> PyTree:
-    """Moves each value to the nearest one within its bounds, in the spec's canonical dtype.
+    """Moves each value to the nearest one within its bounds. A NaN stays NaN.
 
-    A NaN stays NaN. Floats are refused for an integer spec: round them as you see fit first.
+    Args:
+        spec: A nest of specs.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
+
+    Returns:
+        The values, each in its spec's canonical dtype.
+
+    Raises:
+        TypeError: An integer spec is given floats. Round them as you see fit first.
 
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> clip(BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> specs.clip(specs.BoundedTensorSpec((2,), np.int8, 0, 10), np.array([300, -4])).tolist()
         [10, 0]
     """
     outer_rank(spec, values)  # Checks the shapes.
@@ -31,14 +40,28 @@ def clip(spec: PyTree, values: PyTree) -> PyTree:
 
 @compiled()
 def scale_to_unit(spec: PyTree, values: PyTree) -> PyTree:
-    """Maps each leaf's bounds onto [-1, 1]: `2 * (x - minimum) / (maximum - minimum) - 1`.
+    """Maps each leaf's bounds onto [-1, 1], as for a network's inputs.
 
-    The result is float32, or float64 for a 64-bit spec under x64. Values outside the bounds land
-    outside [-1, 1], and an element whose bounds are equal gives 0.
+        2 * (values - minimum) / (maximum - minimum) - 1
+
+    Nothing is clipped, and an element whose bounds are equal gives 0.
+
+    Args:
+        spec: A nest of bounded specs.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
+
+    Returns:
+        The values as float32, or as float64 for a 64-bit spec under x64.
+
+    Raises:
+        ValueError: A bound is missing, infinite or near the end of a float dtype, as gymnax's
+            3.4e38 is. Or the floats could not tell the integers apart: from 2**24 in float32.
 
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> scale_to_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([0, 2, 8])).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> spec = specs.BoundedTensorSpec((), np.float32, 0, 8)
+        >>> specs.scale_to_unit(spec, np.array([0, 2, 8])).tolist()
         [-1.0, -0.5, 1.0]
     """
 
@@ -61,14 +84,27 @@ def _unless_rounded(spec: PyTree, name: str) -> PyTree:
 
 @compiled(spec=_unless_rounded)
 def scale_from_unit(spec: PyTree, values: PyTree) -> PyTree:
-    """Maps [-1, 1] onto each leaf's bounds, in the spec's canonical dtype.
+    """Maps [-1, 1] onto each leaf's bounds: the reverse of `scale_to_unit`.
 
-    The result always lies within the bounds: it is clipped, and rounded for an integer spec.
-    A NaN stays NaN. Integers have none, so there it is an error, or the minimum under a trace.
+        minimum + (maximum - minimum) * (clip(values, -1, 1) + 1) / 2
+
+    A NaN stays NaN. Integers have none, so there it is refused, or gives the minimum under a trace.
+
+    Args:
+        spec: A nest of bounded specs.
+        values: Nested like `spec`, with the same batch axes, or none, before each leaf's shape.
+
+    Returns:
+        The values, each in its spec's canonical dtype, and rounded for an integer spec.
+
+    Raises:
+        ValueError: The bounds are those that `scale_to_unit` refuses.
 
     Examples:
-        >>> from jaxagents.specs import BoundedTensorSpec
-        >>> scale_from_unit(BoundedTensorSpec((), np.float32, 0, 8), np.array([-0.5, 3])).tolist()
+        >>> import numpy as np
+        >>> from jaxagents import specs
+        >>> spec = specs.BoundedTensorSpec((), np.float32, 0, 8)
+        >>> specs.scale_from_unit(spec, np.array([-0.5, 3])).tolist()
         [2.0, 8.0]
     """
 

@@ -1,4 +1,8 @@
-"""TF-Agents' `tensor_spec`: the device side, with JAX arrays and keys."""
+"""The device side, with JAX arrays and keys, and spec files.
+
+It also holds `TensorSpec`, `BoundedTensorSpec`, `from_spec`, `sample_spec_nest`, `zero_spec_nest`,
+`is_bounded`, `is_discrete` and `is_continuous`, which are those of `jaxagents.specs`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +56,13 @@ __all__ = [
 def sample_bounded_spec(
     spec: Spec, seed: Seed | None = None, outer_dims: OuterDims = None
 ) -> jax.Array:
-    """One uniform draw from a bounded spec, both ends included. `seed` is a key or an int."""
+    """A uniform JAX draw, both ends included.
+
+    Args:
+        spec: One bounded spec.
+        seed: A key or an int. It is required.
+        outer_dims: Batch axes to put before the spec's shape.
+    """
     nests.check_bounded(spec)
     return sample_spec_nest(spec, seed, outer_dims)
 
@@ -68,17 +78,28 @@ def _to_family(specs: PyTree, plain: Any, bounded: Any) -> PyTree:
 
 
 def from_spec(spec: PyTree) -> PyTree:
-    """Turns a nest of specs into tensor specs. Those that already are pass through.
+    """Turns specs into tensor specs. Those that already are pass through.
+
+    Args:
+        spec: A nest of specs.
+
+    Raises:
+        ValueError: A leaf is no spec.
 
     Examples:
-        >>> from_spec({"speed": ArraySpec((), np.float32)})
+        >>> from jaxagents import specs
+        >>> specs.from_spec({"speed": specs.ArraySpec((), "float32")})
         {'speed': TensorSpec(shape=(), dtype=float32)}
     """
     return _to_family(spec, TensorSpec, BoundedTensorSpec)
 
 
 def to_array_spec(tensor_spec: PyTree) -> PyTree:
-    """Turns a nest of specs into array specs. Those that already are pass through."""
+    """Turns specs into array specs. Those that already are pass through.
+
+    Args:
+        tensor_spec: A nest of specs. An infinite bound becomes the finite end of its dtype.
+    """
     return _to_family(tensor_spec, ArraySpec, BoundedArraySpec)
 
 
@@ -88,17 +109,35 @@ def to_nest_array_spec(nest_array_spec: PyTree) -> PyTree:
 
 
 def add_outer_dims_nest(specs: PyTree, outer_dims: Sequence[int | None]) -> PyTree:
-    """Tensor specs with a list or tuple of dimensions put before each shape."""
+    """Tensor specs with more leading dimensions.
+
+    Args:
+        specs: A nest of specs.
+        outer_dims: A list or tuple of sizes, where `None` is an unknown one.
+    """
     return array_spec.add_outer_dims_nest(from_spec(specs), outer_dims)
 
 
 def add_outer_dim(specs: PyTree, dim: int | None = None) -> PyTree:
-    """Tensor specs with one more leading dimension, by default an unknown one."""
+    """Tensor specs with one more leading dimension.
+
+    Args:
+        specs: A nest of specs.
+        dim: Its size. By default it is unknown.
+    """
     return add_outer_dims_nest(specs, (dim,))
 
 
 def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
-    """Tensor specs without their first dimensions, along which the bounds must not vary."""
+    """Tensor specs without their first dimensions. Unlike in TF-Agents, the bounds lose them too.
+
+    Args:
+        specs: A nest of specs.
+        num_outer_dims: How many to remove.
+
+    Raises:
+        ValueError: A spec has too few dimensions, or its bounds vary along them.
+    """
     count = static_int(num_outer_dims, "num_outer_dims")
 
     def inner_bound(bound: np.ndarray, rank: int, path: str) -> np.ndarray:
@@ -123,16 +162,29 @@ def remove_outer_dims_nest(specs: PyTree, num_outer_dims: int) -> PyTree:
 
 
 def with_dtype(specs: PyTree, dtype: DTypeLike) -> PyTree:
-    """Tensor specs of another dtype, which must hold their bounds."""
+    """Tensor specs of another dtype.
+
+    Args:
+        specs: A nest of specs.
+        dtype: The dtype for all of them.
+
+    Raises:
+        ValueError: The dtype cannot hold a bound.
+    """
     dtype, specs = TensorSpec((), dtype).dtype, from_spec(specs)
     return nests.map_named(lambda path, spec: nests.at_path(path, spec.replace, dtype=dtype), specs)
 
 
 def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStruct:
-    """An abstract array shaped `outer_dims + spec.shape`, for `jax.eval_shape` or `lower`.
+    """An abstract array, for `jax.eval_shape` or `lower`.
+
+    Args:
+        spec: One spec, whose dimensions are all known.
+        outer_dims: Batch axes to put before its shape.
 
     Examples:
-        >>> to_placeholder(TensorSpec((4,)), outer_dims=(32,))
+        >>> from jaxagents.specs import tensor_spec
+        >>> tensor_spec.to_placeholder(tensor_spec.TensorSpec((4,)), outer_dims=(32,))
         ShapeDtypeStruct(shape=(32, 4), dtype=float32)
     """
     return to_nest_placeholder(spec, outer_dims=outer_dims)
@@ -141,7 +193,13 @@ def to_placeholder(spec: Spec, outer_dims: OuterDims = ()) -> jax.ShapeDtypeStru
 def to_placeholder_with_default(
     default: ArrayLike, spec: Spec, outer_dims: OuterDims = ()
 ) -> jax.Array:
-    """An array shaped `outer_dims + spec.shape`, filled with `default`."""
+    """An array of the spec's shape and canonical dtype, filled with `default`.
+
+    Args:
+        default: A number, or an array that broadcasts to the result.
+        spec: One spec, whose dimensions are all known.
+        outer_dims: Batch axes to put before its shape.
+    """
     if default is None:
         raise ValueError(mistake("default", "a number or an array", None, "Use to_placeholder."))
     return to_nest_placeholder(spec, default, outer_dims=outer_dims)
@@ -155,7 +213,11 @@ def to_nest_placeholder(
 ) -> PyTree:
     """A `jax.ShapeDtypeStruct` for each spec or, given a `default`, an array filled with it.
 
-    `name_scope` has no effect, since JAX's placeholders have no names.
+    Args:
+        nested_tensor_specs: A nest of specs, whose dimensions are all known.
+        default: A number, or an array that broadcasts to each result.
+        name_scope: It has no effect, since JAX's placeholders have no names.
+        outer_dims: Batch axes to put before each spec's shape.
     """
     outer = nests.as_outer_dims(outer_dims)
 

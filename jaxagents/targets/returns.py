@@ -1,20 +1,4 @@
-"""Returns: discounted, lambda and n-step.
-
-Every target takes plain arrays of one shape `[T, ...]`, and these arguments:
-
-- `next_values[t]`: the value of row `t`'s true successor. Never read where `terminated`.
-- `discount` in [-1, 1], `lambda_` in [0, 1]: scalars or per-step; row `t`'s weighs what follows it.
-- `terminated`, `truncated`: the two ways to end. `truncated=None` says that there is none.
-- `valid`: False marks padding, which gives zero and interrupts the run before it.
-- `stop_gradient`: whether the result is a constant to `jax.grad`.
-- `method`: `"sequential"` for CPUs, `"parallel"` for accelerators, or `"auto"`.
-
-A flag may also have just the first two or more axes: `[T, B]` for rewards of `[T, B, agents]`.
-
-Some take `active`. Each active row absorbs the inactive rows that follow it in its run: it adds
-their rewards to its own, undiscounted, and the last of them supplies the end flags, `next_values`,
-`discount` and `lambda_`. Inactive rows give zero, and their `values` are never read.
-"""
+"""Returns: discounted, lambda and n-step."""
 
 from functools import partial
 
@@ -41,12 +25,34 @@ def discounted_returns(
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
-    """Discounted reward-to-go, `[T, ...]`: `G[t] = r[t] + discount * G[t + 1]`.
+    """The discounted sum of the rewards that are still to come, for each row.
 
-    An interrupted run's future is `next_values` at its last row, or zero without them.
+        G[t] = rewards[t] + discount * G[t + 1]          where the run goes on
+        G[t] = rewards[t] + discount * next_values[t]    at its last row
+
+    Args:
+        rewards: `[T, ...]`. Row `t` is what the action of row `t` earned.
+        next_values: `[T, ...]`. The value of each row's true successor, read only at the last row
+            of a run that did not terminate. Without it, no run has a future.
+        discount: In [-1, 1], a scalar or `[T, ...]`. Row `t`'s weighs what follows row `t`.
+        terminated: `[T, ...]` flags: the episode ended here, and has no future.
+        truncated: `[T, ...]` flags: the episode was cut short here. `None` says that none was.
+        valid: `[T, ...]` flags. An invalid row gives zero, and interrupts the run before it.
+        active: `[T, ...]` flags. An inactive row gives zero, and its reward goes to the last active
+            row before it.
+        stop_gradient: Whether the result is a constant to `jax.grad`.
+        method: `"sequential"` suits CPUs, `"parallel"` accelerators, and `"auto"` picks.
+
+    Returns:
+        `G`, shaped like the rewards.
+
+    Raises:
+        ValueError: The shapes differ, or a concrete number or flag is out of its range.
 
     Examples:
-        >>> discounted_returns([1, 1, 1], discount=0.5, terminated=[0, 0, 1], truncated=None).tolist()
+        >>> import jaxagents as ja
+        >>> ends = dict(terminated=[0, 0, 1], truncated=None)
+        >>> ja.discounted_returns([1, 1, 1], discount=0.5, **ends).tolist()
         [1.75, 1.5, 1.0]
     """
     numbers = dict(rewards=rewards, discount=discount)
@@ -76,10 +82,39 @@ def lambda_returns(
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
-    """The lambda-return (Sutton and Barto, 2018, chapter 12), `[T, ...]`.
+    """The lambda-return, which blends returns of every length (Sutton and Barto, 2018, chapter 12).
 
-    `G[t] = r[t] + discount * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])`, and
-    `r[t] + discount * next_values[t]` at the last row of an interrupted run.
+        G[t] = rewards[t] + discount * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])
+        G[t] = rewards[t] + discount * next_values[t]    at a run's last row
+
+    With each successor's greatest Q as `next_values`, it is the target of Peng's Q(lambda).
+
+    Args:
+        rewards: `[T, ...]`. Row `t` is what the action of row `t` earned.
+        next_values: `[T, ...]`. The value of each row's true successor, as `successor_values`
+            gives it. Never read where `terminated`.
+        lambda_: In [0, 1], a scalar or `[T, ...]`. At 0 the target looks one step ahead, and at 1
+            to the end of the run.
+        discount: In [-1, 1], a scalar or `[T, ...]`. Row `t`'s weighs what follows row `t`.
+        terminated: `[T, ...]` flags: the episode ended here, and has no future.
+        truncated: `[T, ...]` flags: the episode was cut short here. `None` says that none was.
+        valid: `[T, ...]` flags. An invalid row gives zero, and interrupts the run before it.
+        active: `[T, ...]` flags. An inactive row gives zero, and its reward goes to the last active
+            row before it.
+        stop_gradient: Whether the result is a constant to `jax.grad`.
+        method: `"sequential"` suits CPUs, `"parallel"` accelerators, and `"auto"` picks.
+
+    Returns:
+        `G`, shaped like the rewards.
+
+    Raises:
+        ValueError: The shapes differ, or a concrete number or flag is out of its range.
+
+    Examples:
+        >>> import jaxagents as ja
+        >>> ends = dict(terminated=[0, 0], truncated=None)
+        >>> ja.lambda_returns([1, 1], next_values=[4, 8], lambda_=0.5, discount=1, **ends).tolist()
+        [7.5, 9.0]
     """
     numbers = dict(rewards=rewards, next_values=next_values, lambda_=lambda_, discount=discount)
     return evaluate(_lambda, numbers, (terminated, truncated, valid, active), stop_gradient, method)
@@ -102,10 +137,30 @@ def n_step_returns(
     stop_gradient: bool = True,
     method: Method = "auto",
 ) -> jax.Array:
-    """The n-step return, `[T, ...]`.
+    """The next `n` rewards, discounted, and then the value of where they led.
 
-    `G[t] = r[t] + ... + discount**(k - 1) * r[t + k - 1] + discount**k * next_values[t + k - 1]`.
-    `k` is the static `n`, or less where the run ends first. Either `method` takes `log2(n)` passes.
+        G[t] = sum(discount**i * rewards[t + i] for i in range(k))
+               + discount**k * next_values[t + k - 1]
+
+    `k` is `n`, or less where the run ends first.
+
+    Args:
+        rewards: `[T, ...]`. Row `t` is what the action of row `t` earned.
+        next_values: `[T, ...]`. The value of each row's true successor, as `successor_values`
+            gives it. Never read where `terminated`.
+        n: The most rewards to add up: a Python int, at least 1.
+        discount: In [-1, 1], a scalar or `[T, ...]`. Row `t`'s weighs what follows row `t`.
+        terminated: `[T, ...]` flags: the episode ended here, and has no future.
+        truncated: `[T, ...]` flags: the episode was cut short here. `None` says that none was.
+        valid: `[T, ...]` flags. An invalid row gives zero, and interrupts the run before it.
+        stop_gradient: Whether the result is a constant to `jax.grad`.
+        method: As for the other targets, but here each takes the same `log2(n)` passes.
+
+    Returns:
+        `G`, shaped like the rewards.
+
+    Raises:
+        ValueError: The shapes differ, or a concrete number or flag is out of its range.
     """
     numbers = dict(rewards=rewards, next_values=next_values, discount=discount)
     flags, static = (terminated, truncated, valid), (static_int(n, "n", 1, any_size=True),)
