@@ -307,7 +307,7 @@ def _names(features: Iterable[str] | None) -> tuple[str, ...]:
 def _pack(
     steps: Steps,
     discount: jax.Array,
-    next_values: jax.Array | None,
+    next_values: Array | None,
     spec: PyTree,
     features: tuple[str, ...],
     method: Method,
@@ -338,7 +338,7 @@ def _pack(
 
 
 def _returns(
-    steps: Steps, goes_on: Array, discount: jax.Array, next_values: jax.Array | None, method: Method
+    steps: Steps, goes_on: Array, discount: jax.Array, next_values: Array | None, method: Method
 ) -> jax.Array:
     """Invalid rows may hold anything here: no valid row reads them, and packing drops them."""
     dtype = sum_dtype(steps.reward)
