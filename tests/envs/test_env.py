@@ -213,3 +213,52 @@ def test_arrays_of_size_0_are_no_leaves_but_stay_in_the_state(tmp_path):
 def test_a_mistake_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def walk(key, x, action, speed):
+    return x + speed * action, x + speed * action, action, False, False, {}
+
+
+def walker(step=walk, **options):
+    spec = ja.specs.TensorSpec((), np.float32)
+    return ja.envs.Collector(lambda key, speed: (0, 0), step, 2, action_spec=spec, **options)
+
+
+def forward(size, timestep, key):
+    return size, jnp.full(2, size), None
+
+
+def test_a_time_limit_truncates_and_gradients_flow():
+    collector = walker(max_episode_steps=3)
+    state = collector.init(KEY, 0.5)
+    steps = collector.collect(state, forward, 1.0, 5)[2]
+    assert steps.next_observation[:, 0].tolist() == [0.5, 1, 1.5, 0.5, 1]
+    assert steps.truncated[:, 0].tolist() == [0, 0, 1, 0, 0]
+    assert collector.observation_spec == ja.specs.TensorSpec((), np.float32)
+    slope = jax.grad(lambda x: collector.collect(state, forward, x, 5)[2].next_observation.sum())
+    assert slope(1.0) == 9
+
+
+def test_a_wrong_environment_is_named():
+    with pytest.raises(TypeError, match=r"step.*truncated.*5 values"):
+        walker(lambda *args: walk(*args)[:5]).init(KEY, 1.0)
+    with pytest.raises(ValueError, match="environment's reward"):
+        walker(lambda key, x, a, p: (x, x, a[None], False, False, {})).init(KEY)
+    with pytest.raises(TypeError, match=r"init\(key, env_params\)"):
+        _ = walker().observation_spec
+
+
+def test_init_works_in_a_guarded_method_and_names_a_bad_key():
+    class Trainer:
+        def __init__(self):
+            self.collector = walker()
+
+        @ja.function_in_tf1
+        def start(self, key):
+            return self.collector.init(key, 1.0)
+
+    trainer = Trainer()
+    assert trainer.start(KEY).timestep.is_first.all()
+    assert trainer.collector.observation_spec.shape == ()
+    with pytest.raises(TypeError, match="key: expected a random key"):
+        trainer.collector.init(0, 1.0)

@@ -12,6 +12,7 @@ import jaxagents as ja
 from jaxagents.envs.base import BaseCollector, CollectorState
 from jaxagents.envs.outcome import steps_from
 from tests.envs import ways
+from tests.envs.test_suites import assert_cartpole_physics, random_policy
 
 gymnasium = pytest.importorskip("gymnasium")
 KEY, Sync, wrappers = jax.random.key(0), gymnasium.vector.SyncVectorEnv, gymnasium.wrappers.vector
@@ -181,6 +182,32 @@ def coin(state, timestep, key):
 
 def lane_seed(lane):
     return int(jax.random.randint(jax.random.split(KEY)[1], (), 0, 2**30, jnp.int32)) + lane
+
+
+@pytest.mark.parametrize("mode", ["native", *MODES])
+def test_gymnasium_cartpole(mode, x64):
+    options = {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": mode}}
+    env = gymnasium.make_vec(
+        "CartPole-v1", 4, max_episode_steps=20, **({} if mode == "native" else options)
+    )
+    collector = ja.envs.GymnasiumCollector(env)
+    old = collector.init(KEY)
+    assert_cartpole_physics(collector.collect(old, random_policy(collector), None, 100)[2])
+    with pytest.raises(ValueError, match="moved on"):
+        collector.collect(old, random_policy(collector), None, 1)
+    with pytest.raises(TypeError, match="host only"):
+        jax.jit(collector.init)(KEY)
+
+
+def test_same_step_mode_keeps_the_info_of_vector_wrappers():
+    env = gymnasium.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"})
+    collector = ja.envs.GymnasiumCollector(
+        wrappers.RecordEpisodeStatistics(env),
+        info_fn=lambda info: "episode" in info,
+    )
+    steps = collector.collect(collector.init(KEY), random_policy(collector), None, 60)[2]
+    assert steps.terminated.any()
+    np.testing.assert_array_equal(steps.info, steps.terminated)
 
 
 def test_it_has_the_types_of_every_collector():

@@ -345,6 +345,38 @@ def test_nnx_objects_are_updated_in_place_and_stay_shared(run):
     assert model.count[...] == 4
 
 
+def test_a_policy_whose_weights_would_go_stale_is_refused():
+    nnx = import_nnx()
+
+    class Agent(nnx.Module):
+        def __init__(self):
+            self.size = nnx.Param(jnp.ones(()))
+
+        def act(self, timestep, key):
+            return show(self.size[...], self)
+
+    run, agent = Run(), Agent()
+
+    class Trainer:
+        def __init__(self):
+            self.agent = agent
+
+        def act(self, _, timestep, key):
+            return self.agent.act(timestep, key)
+
+    wrapped = (
+        functools.partial(agent.act),
+        functools.partial(Agent.act, self=agent),
+        jax.jit(agent.act),
+    )
+    for policy in (agent.act, *wrapped, Trainer().act):
+        with pytest.raises(TypeError, match="policy_state"):
+            run(policy)
+    for size in (1, 5):
+        agent.size[...] = jnp.asarray(size, float)
+        assert run(Agent.act, agent) == [size] * 2
+
+
 def test_nnx_under_the_users_own_transforms():
     nnx = import_nnx()
 

@@ -54,6 +54,16 @@ def assert_conforms(collector, steps, spec, ends):
         np.testing.assert_array_equal(np.all(same, 0), ~ended[:-1])
 
 
+def assert_cartpole_physics(steps):
+    """Each successor follows from its observation, and is out of bounds where it terminates."""
+    steps = jax.device_get(steps)
+    now, then = steps.observation[steps.valid], steps.next_observation[steps.valid]
+    np.testing.assert_allclose(then[:, ::2], now[:, ::2] + 0.02 * now[:, 1::2], atol=1e-6)
+    np.testing.assert_array_equal(abs(then[:, 2]) > np.radians(12), steps.terminated[steps.valid])
+    assert steps.terminated.any()
+    assert (steps.truncated & ~steps.terminated).any()
+
+
 def step_keys(state):
     """The key of each lane's next step. A resumed run relies on this never changing."""
     env_key = jax.random.split(jax.random.fold_in(state.key, state._count))[1]

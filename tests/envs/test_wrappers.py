@@ -1,4 +1,4 @@
-"""A JAX suite's wrappers and overrides take effect, as in its own loop, or are refused by name."""
+"""What is particular to each JAX suite. Its wrappers take effect, or are refused by name."""
 
 import functools
 
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxagents as ja
-from tests.envs.test_suites import KEY, LANES, random_policy, step_keys
+from tests.envs.test_suites import KEY, LANES, assert_cartpole_physics, random_policy, step_keys
 
 pytestmark = pytest.mark.lenient
 suites = pytest.mark.suites
@@ -51,6 +51,35 @@ def assert_logs_last_returns(steps):
 
 def cartpole():
     return pytest.importorskip("gymnax").make("CartPole-v1")[0]
+
+
+def test_gymnax_cartpole_mapped_over_seeds_and_parameters(x64):
+    env, params = pytest.importorskip("gymnax").make("CartPole-v1")
+    collector = ja.envs.GymnaxCollector(env, 4)
+    policy = random_policy(collector)
+
+    def run(key, limit):
+        state = collector.init(key, params.replace(max_steps_in_episode=limit))
+        return collector.collect(state, policy, None, 100)[2]
+
+    steps = jax.jit(jax.vmap(run))(jax.random.split(KEY), jnp.array([15, 20]))
+    assert_cartpole_physics(steps)
+    assert jax.vmap(lambda s: s.position.max())(steps).tolist() == [14, 19]
+
+
+def test_gymnax_wrappers_apply_and_new_parameters_compile_nothing():
+    env, params = pytest.importorskip("gymnax").make("Catch-bsuite")
+    from gymnax.wrappers.purerl import FlattenObservationWrapper
+
+    collector = ja.envs.GymnaxCollector(FlattenObservationWrapper(env), 2)
+    chex.clear_trace_counter()
+    policy, state = chex.assert_max_traces(random_policy(collector), 1), collector.init(KEY)
+    state, _, steps = collector.collect(state, policy, None, 8)
+    chex.assert_shape([steps.observation, steps.next_observation], (8, 2, 50))
+    assert not steps.truncated.any()
+    ja.specs.validate(collector.observation_spec, steps.observation)
+    state = state.replace(env_params=params.replace(max_steps_in_episode=2))
+    assert collector.collect(state, policy, None, 8)[2].truncated.any()
 
 
 def centred(env):
@@ -350,7 +379,29 @@ def test_storm_gives_each_agent_its_own(name):
     chex.assert_trees_all_equal(seen, due)
 
 
+@suites
+def test_in_hanabi_the_mover_alone_is_active():
+    import jaxmarl
+
+    seen = run(jaxmarl.make("hanabi"), 16).observation
+    np.testing.assert_array_equal(seen["active"], seen["action_mask"][..., :-1].any(-1))
+    assert (seen["active"].sum(-1) == 1).all()
+
+
 # Brax and Playground
+
+
+@suites
+def test_brax_lanes_have_their_own_physics():
+    from brax import envs
+
+    env = envs.get_environment("inverted_pendulum", backend="spring")
+    axes = jax.tree.map(lambda _: None, env.sys).tree_replace({"actuator.gear": 0})
+    gears = env.sys.tree_replace({"actuator.gear": jnp.array([[0.0], [100.0]])})
+    collector = ja.envs.make_collector(env, 2, env_params_axes=axes)
+    steps = collector.collect(collector.init(KEY, gears), random_policy(collector), None, 4)[2]
+    speed = abs(steps.next_observation[..., 2])
+    assert speed[:, 0].max() < 0.02 < speed[:, 1].max()
 
 
 def stumble():
@@ -540,3 +591,15 @@ def test_a_craftax_override_is_reached():
         KEY, state, 0, env.params.replace(max_timesteps=1)
     )
     assert (state.timestep, truncated, info["bonus"]) == (1, True, 1)
+
+
+@suites
+def test_what_an_adapter_cannot_do_is_named():
+    import pgx
+
+    with pytest.raises(TypeError, match="num_envs"):
+        ja.envs.make_collector(pgx.make("tic_tac_toe"))
+    with pytest.raises(TypeError, match="alone, with num_envs"):
+        ja.envs.make_collector([pgx.make("tic_tac_toe")])
+    with pytest.raises(ValueError, match="env_params"):
+        ja.envs.make_collector(pgx.make("tic_tac_toe"), 2).init(KEY, {"size": 4})
