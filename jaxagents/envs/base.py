@@ -37,14 +37,7 @@ class CollectorState:
 
     replace = dataclasses.replace
 
-    _child_names: ClassVar[tuple[str, ...]] = (
-        "env_state",
-        "env_params",
-        "timestep",
-        "key",
-        "_count",
-        "_elapsed",
-    )
+    _child_names: ClassVar[Any] = "env_state", "env_params", "timestep", "key", "_count", "_elapsed"
 
     # Orbax refuses arrays of size 0, which physics engines have, so those are no leaves here.
     def _flatten(self) -> tuple[list[Any], None]:

@@ -141,7 +141,7 @@ def _doubts(steps: Steps, first_state: PyTree, is_published: bool) -> Iterator[t
         cause = "If that is not meant, reset ignores its key or seed."
         yield "every episode starts alike", cause
     if not ends.any():
-        cause = "Set terminated or truncated, pass max_episode_steps, or check more steps."
+        cause = "Set terminated or truncated, give it a time limit, or raise num_steps."
         yield f"no episode ended in {len(ends)} steps", cause
     firsts, laters = lengths[ends & (begun == 1)], lengths[ends & (begun > 1)]
     is_late = steps.terminated & ~starts  # A bandit's episodes rightly have one step.

@@ -122,10 +122,8 @@ class WrappedStep:
     def __call__(self, key: jax.Array, env_state: Any, action: Any, params: Any) -> Any:
         *now, reward, terminated, truncated, info = self.step(key, env_state, action, params)
         if self.resets_inside:  # A wrapper may hide an end, after which the inside starts again.
-            step_key, reset_key = (
-                jax.random.clone(key),
-                jax.random.fold_in(jax.random.clone(key), 2),
-            )
+            step_key = jax.random.clone(key)
+            reset_key = jax.random.fold_in(jax.random.clone(key), 2)
             *going_on, _, _, _, _ = self.step(step_key, env_state, action, params, None, reset_key)
             now = where(terminated | truncated, now, going_on)
         return *now, reward, terminated, truncated, info

@@ -181,16 +181,14 @@ def _host_collector(env: Any, num_envs: int | None, options: Mapping[str, Any]) 
         if options.get(name) is not None:
             fix = "Set it on the environment when you make it."
             raise ValueError(mistake(name, "None for this environment", options.get(name), fix))
-    repeat = options.get("action_repeat")
+    repeat, info_fn = options.get("action_repeat"), options.get("info_fn")
     repeat = 1 if repeat is None else static_int(repeat, "action_repeat", 1)
     made: HostCollector
     if not is_vector:
         envs = [_single(each, repeat) for each in (env if isinstance(env, list | tuple) else [env])]
-        made = HostCollector(
-            EnvList(envs, options.get("max_episode_steps")), options.get("info_fn")
-        )
+        made = HostCollector(EnvList(envs, options.get("max_episode_steps")), info_fn)
     elif repeat == 1:
-        made = gymnasium.GymnasiumCollector(env, info_fn=options.get("info_fn"))
+        made = gymnasium.GymnasiumCollector(env, info_fn=info_fn)
     else:
         fix = "A vector cannot pause a lane that has ended. Pass a list, or use its own frame skip."
         raise ValueError(mistake("action_repeat", "None for a vector environment", repeat, fix))

@@ -63,11 +63,8 @@ def _stored(tree: PyTree) -> PyTree:
         return isinstance(x, _OpenTimeStep)
 
     def close(x: Any) -> Any:
-        return (
-            TimeStep(*(getattr(x, f.name) for f in dataclasses.fields(TimeStep)))
-            if is_open(x)
-            else x
-        )
+        own = (getattr(x, field.name) for field in dataclasses.fields(TimeStep))
+        return TimeStep(*own) if is_open(x) else x
 
     return jax.tree.map(close, tree, is_leaf=is_open)
 
@@ -110,11 +107,8 @@ def act(
         _action_leaf(path, spec, leaf, len(timestep.valid))
         for path, spec, leaf in beside(action_spec, as_arrays(action, "action"), "action")
     ]
-    return (
-        _stored(split(policy_state, given)[0]),
-        jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves),
-        extras,
-    )
+    action = jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves)
+    return _stored(split(policy_state, given)[0]), action, extras
 
 
 def _check_policy(policy: Any, watched: Watched) -> None:

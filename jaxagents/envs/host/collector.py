@@ -100,7 +100,9 @@ class HostCollector(BaseCollector):
         with self._programs.of(policy, (state.key, carried.leaves)) as played:
             if not is_tracing():
                 return played.eager(state, carried, num_steps)
-            _refuse_shard_map()
+            if in_shard_map():
+                found, fix = "a shard_map", "Collect outside it, and shard the steps."
+                raise ValueError(mistake("collect", "one use of a host environment", found, fix))
             refuse_drawing(self._lanes.env)
             CTRL_C.start()
             later, changed, steps = played.compiled(state, carried.plain, num_steps)
@@ -276,12 +278,6 @@ def _rollout(format: ByteFormat, packets: jax.Array, extras: PyTree) -> tuple[Ti
     (before, _), (outcome, action) = format.unpack(packets[:-1]), format.unpack(packets[1:])
     own = {"observation": before.observation, "action": action, "extras": extras}
     return end, steps_from(start, outcome.results() | own)
-
-
-def _refuse_shard_map() -> None:
-    if in_shard_map():
-        fix = "Collect outside it, and shard the steps."
-        raise ValueError(mistake("collect", "one use of a host environment", "a shard_map", fix))
 
 
 def check_lanes(num_envs: int | None, lanes: int) -> None:

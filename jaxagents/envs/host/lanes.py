@@ -220,13 +220,9 @@ class TracedLanes:
                     # JAX passes on the text of this error alone, and not its cause.
                     raise RuntimeError(f"{_FAILED}\n{traceback.format_exc()}") from None
 
-        return call_host(answer, _unmapped(request), size)
-
-
-def _unmapped(data: jax.Array) -> jax.Array:
-    fix = "Make a collector for each seed or policy, or give one more lanes."
-    message = mistake("collect", "one use of a host environment", "a vmap over it", fix)
-    return refuse_vmap(data, message)
+        fix = "Make a collector for each seed or policy, or give one more lanes."
+        if_mapped = mistake("collect", "one use of a host environment", "a vmap over it", fix)
+        return call_host(answer, refuse_vmap(request, if_mapped), size)
 
 
 def _without_gradient(action: jax.Array) -> jax.Array:

@@ -15,7 +15,6 @@ class Games:
     setting cannot be read, but a new game shows: it has another first frame.
 
     Attributes:
-        is_near_end: Whether some lane ended in the last step or the one before.
         restarted: The lanes whose game began anew in the last step.
         will_restart: In next-step mode, a forecast of those whose next step is filler.
     """
@@ -39,8 +38,7 @@ class Games:
         before, self._before, had_ended = self._before, dict(info), self._has_ended
         self._has_ended = bool(np.count_nonzero(terminated) or np.count_nonzero(truncated))
         self.restarted = self.will_restart = self._none
-        self.is_near_end = self._has_ended or had_ended
-        if not self.is_near_end:
+        if not (self._has_ended or had_ended):  # A game restarts only at an end, or just after one.
             return results
         self.restarted = _first_frame(info) != _first_frame(before)
         if not self._same_step:

@@ -29,7 +29,7 @@ from jaxagents.envs.host.results import (
 )
 from jaxagents.envs.suites import simulators
 from jaxagents.envs.suites.ale import Games
-from jaxagents.envs.suites.common import is_a
+from jaxagents.envs.suites.common import is_a, names_of
 
 _ATTEMPTS = 100
 _STOCK = ("SyncVectorEnv", "AsyncVectorEnv")
@@ -86,7 +86,7 @@ class Single(SingleEnv):
         self._last_info, self._last_final = info, snapshot(final)
         if wrappers := list(filter(_may_change_observations, outer)):
             due = "wrappers that change the info's final observation as they do the observation"
-            found = f"{_names(wrappers)} around an environment that resets by itself"
+            found = f"{names_of(wrappers)} around an environment that resets by itself"
             fix = f"Leave out the automatic reset. For gymnax: {_UNWRAP}"
             raise ValueError(mistake("env", due, found, fix))
         return final
@@ -114,9 +114,9 @@ class Vector:
             raise TypeError(mistake("vector_env", "a VectorEnv", type(env).__name__, fix))
         self._env, self._keeps_info = env, keeps_info
         declared = {name: simulators.declared(env, name) for name in simulators.DECLARED}
-        for name in (name for name, x in declared.items() if x is None):
+        if missing := [name for name, x in declared.items() if x is None]:
             fix = "Set it: a vector's single spaces are those of one lane."
-            raise TypeError(mistake("vector_env", f"a {name}", "none", fix))
+            raise TypeError(mistake("vector_env", f"a {missing[0]}", "none", fix))
         _refuse_unfit(self._base)
         mode = _mode_of(env)
         if not is_a(env, "gymnasium", "VectorEnv"):
@@ -259,11 +259,8 @@ class Vector:
         # The outer info is then the reset's, apart from what vector wrappers have added to it.
         wrapped = self._env is not self._base
         added = {k: x for k, x in own.items() if wrapped and k not in self._reset_keys}
-        return (
-            added
-            | {k: own[k] for k in own.keys() & {"final_obs", "final_info"}}
-            | own["final_info"]
-        )
+        finals = {k: own[k] for k in own.keys() & {"final_obs", "final_info"}}
+        return added | finals | own["final_info"]
 
     def _use_up_pending_resets(self) -> None:
         """Without shared memory, an async worker that was due to reset stays so after `reset`."""
@@ -336,7 +333,7 @@ class _Beneath:
         if finals and self._changes_observations and not self._changes_finals:
             due = "wrappers that change info['final_obs'] as they do the observation"
             fix = "Wrap each single environment instead, or use the mode NextStep or Disabled."
-            raise ValueError(mistake("vector_env", due, _names(self._suspects), fix))
+            raise ValueError(mistake("vector_env", due, names_of(self._suspects), fix))
 
     def _noting_mask(self, reset: Callable[..., Any], **arguments: Any) -> Any:
         if not isinstance(mask := arguments.get("options"), _ResetMask):
@@ -455,10 +452,6 @@ def _declares_reward_axes(env: Any) -> bool:
     names = "reward_space", "single_reward_space"
     spaces = (getattr(layer, name, None) for layer in _gymnasium_layers(env) for name in names)
     return any(getattr(space, "shape", ()) for space in spaces)
-
-
-def _names(wrappers: list[Any]) -> str:
-    return " or ".join(type(wrapper).__name__ for wrapper in wrappers)
 
 
 def _equal(a: PyTree, b: PyTree) -> bool:

@@ -19,20 +19,16 @@ from jaxagents.envs.suites.agents import ByAgent, one_each
 from jaxagents.envs.suites.common import OWN_ENV, is_a, overrides
 from jaxagents.specs.conversions import map_space
 
-_STORM = (
-    "InTheGrid",
-    "InTheGrid_2p",
-    "InTheMatrix",
-)  # These hold their agents in arrays or tuples.
+# These hold their agents in arrays or tuples.
+_STORM = ("InTheGrid", "InTheGrid_2p", "InTheMatrix")
 _LOGS = ("LogWrapper", "OvercookedV2LogWrapper", "SMAXLogWrapper")
 
 
 def adapt(env: Any) -> Env:
     *wrappers, core = common.layers(env, "_env", lambda x: is_a(x, "jaxmarl", "MultiAgentEnv"))
     if not is_a(core, "jaxmarl", "MultiAgentEnv"):
-        raise TypeError(
-            mistake("env", "a MultiAgentEnv in each _env", type(core).__name__, OWN_ENV)
-        )
+        found = type(core).__name__
+        raise TypeError(mistake("env", "a MultiAgentEnv in each _env", found, OWN_ENV))
     if any(is_a(x, "jaxmarl", "CTRolloutManager") for x in wrappers):
         fix = "Leave it off: a collector batches by itself. Pad and add ids in a wrapper's step."
         raise TypeError(mistake("env", "wrappers that work in step", "a CTRolloutManager", fix))
@@ -103,8 +99,7 @@ class _Match:
         if reset_key is not None:  # An end that a wrapper makes must reset the game too.
             ended = through(None, jax.random.clone(key), *arguments[1:])[3]["__all__"]
             at_limit = ended if at_limit is None else at_limit | ended
-        result = through(at_limit, *arguments)
-        seen, state, rewards, dones, info = result
+        seen, state, rewards, dones, info = through(at_limit, *arguments)
         ended = jnp.asarray(dones["__all__"])
         alive = jnp.logical_not(jnp.stack([dones.get(agent, ended) for agent in self.agents]))
         unfinished = self._cut_short(self._state_of(core, state), alive)
@@ -112,14 +107,8 @@ class _Match:
         active = jnp.where(truncated, unfinished, alive)
         active = active if reset_key is None else active | ended
         reward = one_each(jnp.squeeze(rewards[agent]) for agent in self.agents)
-        return (
-            state,
-            self._observe(seen, state, active),
-            reward,
-            ended & ~truncated,
-            truncated,
-            info,
-        )
+        observation = self._observe(seen, state, active)
+        return state, observation, reward, ended & ~truncated, truncated, info
 
     def _stack(self) -> list[Any]:
         """Each layer from the outside in, without the auto-reset that MABrax has inside."""
