@@ -202,7 +202,7 @@ def test_arrays_of_size_0_are_no_leaves_but_stay_in_the_state(tmp_path):
     [
         (functools.partial(ENV.replace, step=None), "step: expected a function"),
         (functools.partial(rollout, ENV, action_repeat=0), "action_repeat: expected at least 1"),
-        (functools.partial(rollout, ENV, max_episode_steps=2**31), "max_episode_steps.*pass None"),
+        (functools.partial(rollout, ENV, max_episode_steps=2**31), "max_episode_steps.*at most"),
         (functools.partial(rollout, ENV, max_episode_steps=np.ones(3, int)), "max_episode_steps"),
         (lambda: rollout(ENV.replace(restart=lambda k, state, p: state)), "restart: expected .env"),
         (lambda: rollout(ENV.replace(restart=lambda *_: (0, 0))), "structure of restart"),
