@@ -34,6 +34,9 @@ def check(
     ends, all terminate at one length, all but the first end at once, or the final observations are
     the next starts. A sound environment gets no word.
 
+    It plays twice, to see that one key gives one rollout. That is left out where it need not hold:
+    on an accelerator, in EnvPool, and in a dm_env environment that is not dm_control's.
+
     Args:
         env: Whatever `make_collector` takes. One on the host is reset. Actions keep to an
             `action_mask` in its observation.
@@ -41,13 +44,17 @@ def check(
         num_steps: How many steps to take in each.
         key: By default, `jax.random.key(0)`.
 
+    Returns:
+        The `[num_steps, num_envs]` steps.
+
     Raises:
         ValueError: An observation does not fit its declared spec or bounds, an observation or a
             reward is not finite, or one key gives two rollouts. It names the leaf, lane and step.
 
     Examples:
         >>> import gymnasium
-        >>> check(gymnasium.make("CartPole-v1"), num_steps=200).shape
+        >>> import jaxagents as ja
+        >>> ja.envs.check(gymnasium.make("CartPole-v1"), num_steps=200).shape
         (200, 1)
     """
     on_host = is_host(env)

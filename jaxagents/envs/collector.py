@@ -28,29 +28,41 @@ _ADAPTERS_READ |= {"env", "_env", "_core", "_wrappers"}
 
 
 class Collector(BaseCollector):
-    """Runs `num_envs` lanes of a JAX environment, and restarts each when its episode ends.
+    """Runs lanes of a JAX environment that is given as two functions.
+
+    `make_collector` gives one of these for any JAX environment, and is the usual way. The methods
+    are those of `BaseCollector`.
+
+    Resets are *eager* or *lazy*. Eager ones reset every lane at every step, and keep the result
+    where an episode ended. That suits a cheap reset, such as a few random numbers. Lazy ones reset
+    or restart only the lanes that ended. That suits one that costs as much as a step or more, such
+    as making a level. Both give the same steps, up to rounding: each lane gets a fresh reset from
+    its own key, never one from a pool.
+
+    Lazy resets work under `vmap` and when sharded. On a GPU they make the host wait twice a step.
+    Under `grad`, and with `rbg` keys, resets are eager whatever you ask for. So they are on several
+    CPU devices with JAX 0.10's persistent cache, from which lazy ones would hang.
 
     Args:
-        reset, step, action_spec: One lane's, as in `Env`.
+        reset: One lane's, as in `Env`.
+        step: One lane's, as in `Env`.
         num_envs: How many lanes.
+        action_spec: One lane's action.
         max_episode_steps: Truncates an episode at this many of the agent's steps.
         action_repeat: Takes each action this many times, or until an end, and sums the rewards.
         info_fn: Picks what to keep of one lane's `info`; by default nothing.
-        resets: `"eager"` resets every lane at every step and selects. `"lazy"` resets only the
-            lanes that ended, for costly resets. `"auto"` picks. All give the same steps.
+        resets: `"eager"`, `"lazy"`, or `"auto"` to judge from the traced `reset` and `step`.
         env_params_axes: Which parts of `env_params` have an axis of lanes, as in `jax.vmap`.
 
     Examples:
+        >>> import jaxagents as ja
         >>> def reset(key, params):
-        ...     return 0, 0
+        ...     return 0, 0.0
         >>> def step(key, t, action, params):
-        ...     return t + 1, t + 1, action, t == 2, False, {}
-        >>> collector = Collector(reset, step, 2, action_spec=specs.TensorSpec(()))
-        >>> def policy(wages, timestep, key):
-        ...     return wages, wages, None
-        >>> wages = jax.numpy.array([1.0, 2.0])
-        >>> collector.evaluate(jax.random.key(0), policy, wages, max_steps=10).returns.tolist()
-        [[3.0, 6.0]]
+        ...     return t + 1, action, 1.0, t == 2, False, {}
+        >>> collector = ja.envs.Collector(reset, step, 2, action_spec=ja.specs.TensorSpec(()))
+        >>> collector.observation_spec.shape
+        ()
     """
 
     def __init__(
@@ -78,7 +90,10 @@ class Collector(BaseCollector):
 
     @property
     def observation_spec(self) -> PyTree:
-        """One lane's observation, as of the last `init`. Call that first if it needs parameters."""
+        """One lane's observation, as of the last `init`. Call that first if it needs parameters.
+
+        It is the declared spec if the observations have its shapes and dtypes, and else theirs.
+        """
         if self._seen_spec is None:
             try:
                 jax.eval_shape(lambda: self.init(jax.random.key(0)))

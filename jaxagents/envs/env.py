@@ -20,29 +20,38 @@ Step = Callable[[jax.Array, Any, Any, Any], tuple[Any, Any, Any, Any, Any, Any]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Env:
-    """One lane of a JAX environment. To wrap it, `replace` its functions with ones that call them.
+    """One lane of a JAX environment, as a frozen record of pure functions.
+
+    Make one of your own `reset` and `step`, or get a suite's from `adapt`. To wrap it, `replace`
+    its functions with ones that call them. All fields after `action_spec` are keywords.
 
     Attributes:
-        reset: `reset(key, params) -> (env_state, observation)`.
+        reset: `reset(key, params) -> (env_state, observation)`. Both are any pytrees.
         step: `step(key, env_state, action, params) -> (env_state, observation, reward, terminated,
-            truncated, info)`. It never resets, so at an end it gives the final state.
-        action_spec: One action.
+            truncated, info)`. It never resets, so at an end it gives the final state. Each flag has
+            the shape `()`. The reward is a number, or has an entry for each agent or objective.
+        action_spec: One action, as a nest of specs.
         restart: `restart(key, env_state, params) -> (env_state, observation)` begins every episode
-            but the first, from the state in which the last one ended. By default it calls `reset`.
+            but the first, from the state in which the last one ended. It carries over what must
+            outlive an episode. By default it calls `reset`.
         params: The `env_params` of a collector that is given none.
-        observation_spec: One observation. A collector goes by what it sees, if that is different.
+        observation_spec: One observation, or None. `check` holds the observations to it. A
+            collector goes by what it sees, if that has other shapes or dtypes.
         agents: The names of the reward's entries.
-        action_repeat: A collector's default for it.
-        time_limit: By default, a collector truncates an episode once it has this many `step`s.
+        action_repeat: A collector's default for it. The repeat lies outside all your wrappers.
+        time_limit: By default, a collector truncates an episode that has had this many calls of
+            `step`, once the repeat is over.
 
     Examples:
-        >>> from jaxagents.envs import make_collector
-        >>> counter = Env(
+        >>> import jax
+        >>> import jaxagents as ja
+        >>> counter = ja.envs.Env(
         ...     lambda key, params: (0, 0),
         ...     lambda key, n, action, params: (n + 1, n + 1, 1.0, n % 10 == 1, False, {}),
-        ...     specs.TensorSpec(()),
+        ...     ja.specs.TensorSpec(()),
+        ...     restart=lambda key, n, params: (n + 8, n + 8),
         ... )
-        >>> collector = make_collector(counter.replace(restart=lambda key, n, _: (n + 8, n + 8)), 1)
+        >>> collector = ja.envs.make_collector(counter, 1)
         >>> state = collector.init(jax.random.key(0))
         >>> _, _, steps = collector.collect(state, lambda *_: (None, [0.0], None), None, 5)
         >>> steps.observation[:, 0].tolist()
@@ -77,7 +86,11 @@ class Env:
                 raise TypeError(mistake(name, "a function", type(function).__name__))
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. A default or an adapter's `restart` goes on to call a new `reset`."""
+        """A copy with other values for these fields.
+
+        The default `restart`, or that from `adapt`, goes on to call a new `reset`. One of your own
+        stays as it is, so wrap it too.
+        """
         # `__post_init__` points a `Restart` at this `Env`'s `reset`. One that is passed here must
         # keep its own, so a partial hides it.
         if isinstance(changes.get("restart"), Restart):

@@ -16,13 +16,13 @@ MOST_STEPS = 2**31 - 1  # Steps are counted in int32.
 
 
 class Evaluation(NamedTuple):
-    """Each lane's first episodes. Every leaf leads with `[episodes_per_lane, num_envs]`.
+    """What `evaluate` gives: each lane's first episodes, as `[episodes_per_lane, num_envs]` arrays.
 
     Attributes:
-        returns: The sum of each episode's rewards.
+        returns: The sum of each episode's rewards, with any further axes that they have.
         lengths: Its number of steps.
         valid: Whether it ended. One that `max_steps` cut has its figures so far.
-        info: What `info_fn` kept of its last step.
+        info: What `info_fn` kept of its last step, such as a win or some achievements.
     """
 
     returns: jax.Array

@@ -45,8 +45,29 @@ class Options(TypedDict, total=False):
 def adapt(env: Any) -> Env:
     """An environment of any known JAX suite as an `Env`, to wrap or to step by hand.
 
-    Every wrapper and overridden method takes effect, or is refused by name. An `Env` is returned as
-    it is.
+    `make_collector` gives the same steps for the result as for `env` itself.
+
+    The suite's wrappers and your overridden methods take effect, or are refused by name. Wrappers
+    that only batch or reset are undone, and a subclass of one keeps its overrides. Wrappers are
+    told of the ends that `max_episode_steps` makes, unless you have replaced `step` or they lie
+    inside Brax's `EpisodeWrapper`. What the suite's own loop carries from one episode to the next,
+    the `restart` carries too. `adapt(env).replace(restart=None)` keeps nothing.
+
+    Args:
+        env: From gymnax, Brax, MuJoCo Playground, Craftax, Jumanji, pgx or JaxMARL. An `Env` is
+            returned as it is.
+
+    Raises:
+        TypeError: It is of no such suite. Or a wrapper shows another observation when an episode
+            ends, as an auto-reset of its own does; or goes round the `step` inside it; or has an
+            override that would never run, such as a `step_env`.
+
+    Examples:
+        >>> import gymnax
+        >>> import jaxagents as ja
+        >>> env = ja.envs.adapt(gymnax.make("CartPole-v1")[0])
+        >>> env.observation_spec.shape, env.params.max_steps_in_episode
+        ((4,), 500)
     """
     if isinstance(env, Env):
         return env
@@ -68,11 +89,29 @@ def make_collector(
         env: An `Env`, or whatever `adapt` takes. Or, on the host, one from Gymnasium (ALE and
             EnvPool too), dm_env or PettingZoo's parallel API; or a list or a vector of those.
         num_envs: How many lanes of a JAX environment to run. On the host, `env` says how many.
-        **options: Those of `Collector`, but `resets` is `"auto"` by default.
+
+    Keyword Args:
+        max_episode_steps: Truncates an episode at this many of the agent's steps. By default it
+            comes from the `Env`'s `time_limit`, which None lifts. Not for a vector.
+        action_repeat: Takes each action this many times, or until the episode ends, and sums the
+            rewards. The info is the last step's. By default the suite's own setting holds. Not for
+            a vector.
+        info_fn: Picks what to keep of one lane's `info`; by default nothing. That arrives as
+            `Steps.info` on the step that gave it, and as `timestep.info` on the next.
+        resets: `"auto"` by default, or `"eager"` or `"lazy"`: see `Collector`. It has no effect on
+            the host.
+        env_params_axes: Which parts of a JAX environment's `env_params` have an axis of lanes, as
+            `in_axes` says for `jax.vmap`. By default none has.
+        action_spec: One lane's action, in the place of a JAX environment's own spec.
+
+    Raises:
+        TypeError: `env` is of no known suite, a JAX one has no `num_envs`, or an option is unknown.
+        ValueError: An option does not suit the environment, or its steps would be wrong.
 
     Examples:
         >>> import gymnasium, jax
-        >>> collector = make_collector([gymnasium.make("CartPole-v1")], max_episode_steps=3)
+        >>> import jaxagents as ja
+        >>> collector = ja.envs.make_collector([gymnasium.make("CartPole-v1")], max_episode_steps=3)
         >>> def push(state, timestep, key):
         ...     return state, [1], None
         >>> state, _, steps = collector.collect(collector.init(jax.random.key(0)), push, None, 4)
@@ -127,10 +166,16 @@ class EnvCollector(Collector):
 
 
 class GymnaxCollector(EnvCollector):
-    """A `Collector` for a gymnax 1.x environment, wrapped or not.
+    """A `Collector` for a gymnax environment. `make_collector` gives one, and is the usual way.
 
-    The specs, and `init` without `env_params`, use the environment's default parameters. The other
-    `options` are those of `Collector`.
+    Args:
+        env: From gymnax 1.x, wrapped or not. The specs are those of its default parameters.
+        num_envs: How many lanes.
+        info_fn: Picks what to keep of one lane's `info`; by default nothing.
+        **options: Those of `Collector`, so `resets` is `"eager"` by default.
+
+    Raises:
+        TypeError: `env` is not gymnax's.
     """
 
     def __init__(

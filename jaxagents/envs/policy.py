@@ -22,15 +22,19 @@ from jaxagents.specs.nests import beside
 @pytree
 @dataclasses.dataclass(frozen=True)
 class TimeStep:
-    """What a policy sees, for all lanes at once.
+    """What a policy sees. Its arrays lead with `[num_envs]`.
 
     Attributes:
         observation: What to act on.
         is_first: An episode starts here, so reset any memory.
-        valid: False on auto-reset filler, where the action is ignored.
-        previous_action, previous_reward, info: From the step before; zero where `is_first`.
+        valid: False on filler, the row in which some vectors reset and ignore the action.
+        previous_action: That of the step before; zero where `is_first`.
+        previous_reward: That of the step before; zero where `is_first`.
+        info: What `info_fn` kept of the step before; zero where `is_first`.
         env_state: The lanes' states, for search or a privileged critic. It is None on the host,
             and in any timestep that is stored.
+        replace: `replace(**fields)` gives a changed copy, such as to hand to a policy that yours
+            wraps.
     """
 
     observation: PyTree
@@ -70,6 +74,15 @@ def _stored(tree: PyTree) -> PyTree:
 
 
 Policy = Callable[[Tree, TimeStep, jax.Array], tuple[Tree, PyTree, PyTree]]
+"""The type of `policy(policy_state, timestep, key) -> (policy_state, action, extras)`.
+
+A policy sees all lanes at once, with one key for them all. `Policy[State]` names its state's type.
+
+- `policy_state` holds its weights and memory, and keeps its structure, shapes and dtypes.
+- `action` is nested like the collector's `action_spec`, and leads with `[num_envs]`. One of the
+  wrong shape or dtype is refused. One out of bounds is passed on.
+- `extras` is None, or any pytree that leads with `[num_envs]`. It is kept as `Steps.extras`.
+"""
 
 
 def first_timestep(observation: PyTree, action: PyTree, reward: Any, info: PyTree) -> TimeStep:

@@ -62,12 +62,7 @@ class HostState(CollectorState):
 
 
 class HostCollector(BaseCollector):
-    """Collects from an environment that runs on the host. Only `collect` can be traced.
-
-    `info_fn` sees one lane's info. It is first tried on a reset's, to learn its shapes. If that
-    lacks a key, or the environment declares a reward with axes, `init` takes one step and resets
-    again.
-    """
+    """Collects from an environment that runs on the host. Only `collect` can be traced."""
 
     def __init__(self, env: HostEnv, info_fn: Callable[[Any], PyTree] | None) -> None:
         self._lanes = HostLanes(env, info_fn)

@@ -1,4 +1,15 @@
-"""ALE's vector environment, whose ends are not all resets and whose resets hide the last info."""
+"""ALE's `AtariVectorEnv`, whose ends are not all resets and whose resets hide the last info.
+
+- With `life_loss_info=True` each life is an episode, also for `evaluate`. The game goes on, so the
+  next row is real and `is_first`.
+- With `episodic_life=True` each life is an episode, but ALE starts a new game after it. That is
+  another task than the usual one. In next-step mode, only the step after a lost life shows that.
+  So at the first lost life after `init`, a policy may be shown a filler row as `valid`. The steps
+  mark it as filler.
+- With `autoreset_mode="SameStep"` ALE gives no last info, so the collector works it out. The frame
+  numbers are exact. `"lives"` is one fewer after a termination and unchanged after a truncation,
+  with a warning if a game terminates with lives to spare.
+"""
 
 from typing import Any
 

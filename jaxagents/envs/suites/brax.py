@@ -1,6 +1,17 @@
-"""Brax, bare or wrapped. Its `env_params` are a `System`, in place of the environment's own.
+"""Brax, bare or from `envs.create`. Its `env_params` are a `System`, in place of its own.
 
-MuJoCo Playground shares all of this, since the wrappers of the two mix.
+A bare environment has no time limit. That of `envs.create` truncates, and its `batch_size` is the
+default `num_envs`. Brax needs `mujoco<4`.
+
+Brax's auto-reset replays one cached first state for ever, but a collector draws a fresh one for
+each episode. Unlike Brax's own action repeat, it stops at an end in an inner step. A repeat that
+lies inside a wrapper of yours counts as one step.
+
+What a wrapper outside the auto-reset keeps in `state.info` outlives an episode. But an entry that
+`reset` draws, or takes from the model, is made anew, since it belongs with the new first state.
+
+The wrapper for domain randomisation is refused. Pass its axes as `env_params_axes`, and its models
+to `init`.
 """
 
 from functools import partial
@@ -33,7 +44,12 @@ def lanes_of(env: Any) -> int | None:
 
 
 def physics_env(env: Any, model: str, keeps_info: bool) -> Env:
-    """`model` is the attribute with the physics. `keeps_info`: its auto-reset keeps the info."""
+    """The adapter of Brax and of MuJoCo Playground, whose wrappers mix.
+
+    Args:
+        model: The name of the attribute that holds the physics.
+        keeps_info: Whether the suite's auto-reset keeps `state.info`.
+    """
     *wrappers, core = common.layers(env, "env", _is_core)
     theirs = [x for x in wrappers if _is_users(x)]
     repeat = 1

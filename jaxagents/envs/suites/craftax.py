@@ -1,4 +1,7 @@
-"""Craftax and Craftax-Classic, with or without their auto-reset."""
+"""Craftax and Craftax-Classic, with or without their auto-reset, but in no wrapper.
+
+The `env_params` are its `EnvParams`. Reaching their `max_timesteps` alive is a truncation.
+"""
 
 from functools import partial
 from typing import Any

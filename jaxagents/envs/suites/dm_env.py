@@ -1,4 +1,13 @@
-"""dm_env, as in the DeepMind Control Suite."""
+"""dm_env, as in the DeepMind Control Suite.
+
+A last step with a discount of 0 is a termination, and any other last step a truncation. `Steps`
+hold no other discount, so one gets a warning. It is in `info["discount"]`, where over a repeat it
+is the product.
+
+`init`'s key seeds dm_control's suite and composer environments, each lane differently. dm_env has
+no general way to seed, so any other environment keeps the seed that it was made with. Brax's and
+Jumanji's dm_env wrappers are refused: pass the JAX environment itself.
+"""
 
 from typing import Any
 

@@ -1,4 +1,30 @@
-"""Gymnasium: single environments, and vector ones in any auto-reset mode, ALE and EnvPool too."""
+"""Gymnasium: single environments, and vector ones in any auto-reset mode, ALE and EnvPool too.
+
+- In next-step mode, the default, a filler row with `valid=False` follows each episode. None follows
+  an end that only a wrapper of the vector has made.
+- In same-step mode there is no filler, and the final observation comes from the info.
+- With auto-reset disabled there is no filler, and the collector resets the lanes that ended, by
+  `options["reset_mask"]`.
+
+A vector class of your own states its mode in an `autoreset_mode` attribute, or in a `metadata` dict
+of its own. Whatever resets in the same step, be it a vector or a single environment, must leave the
+final observation in its info, as `"final_obs"`, `"final_observation"` or `"terminal_observation"`.
+A vector's may be by lane, or laid out like its observation.
+
+EnvPool takes its seed when it is made, and `init`'s key does not change it.
+
+These would give wrong steps, and are refused with what to do instead:
+
+- A wrapper of a same-step vector that changes the observation but not `info["final_obs"]`.
+- A single environment that resets by itself: in a vector, in `record`, or under a wrapper that may
+  change its observation.
+- A same-step `AsyncVectorEnv` whose lanes refill one array. To tell, the collector makes one more
+  lane and takes a few steps.
+- The vectors of `phys2d/` environments, which freeze all lanes while one resets.
+- gymnax's vector wrapper, Brax's Gym wrappers, and Jumanji's auto-reset.
+- ALE or EnvPool with a `batch_size` below `num_envs`, whose steps are of other lanes each time.
+- EnvPool's dm_env flavour, and its games of several players.
+"""
 
 import contextlib
 import inspect
@@ -43,9 +69,18 @@ _GIVE_FINAL = (
 
 
 class GymnasiumCollector(HostCollector):
-    """Collects from a Gymnasium vector environment, as `Collector` does.
+    """A collector for a Gymnasium vector. `make_collector` gives one, and is the usual way.
 
-    In next-step mode, the filler row after each episode has `valid=False`.
+    The methods are those of `BaseCollector`, but a vector cannot `record`.
+
+    Args:
+        vector_env: In any auto-reset mode. In next-step mode, the filler row after each episode has
+            `valid=False`.
+        info_fn: Picks what to keep of one lane's `info`; by default nothing.
+
+    Raises:
+        TypeError: `vector_env` is not a vector.
+        ValueError: It states no auto-reset mode, or its steps would be wrong.
     """
 
     def __init__(self, vector_env: Any, *, info_fn: Callable[[Any], PyTree] | None = None) -> None:

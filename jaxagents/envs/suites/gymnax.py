@@ -1,4 +1,14 @@
-"""gymnax 1.x. It goes through gymnax's own `step`, so that wrappers and overrides apply."""
+"""gymnax 1.x, wrapped or not. Its `env_params` are its `EnvParams`, and it has its own two flags.
+
+The adapter goes through gymnax's own `step`, so wrappers and overrides apply. A wrapper that
+changes the observation must change `info["final_observation"]` too. The wrappers for Brax and
+dm_env are refused.
+
+The figures of `LogWrapper`, and the state of your own wrappers, outlive an episode. A wrapper of
+yours that has state expects the reset inside `step`, and so does an overridden `step` that may
+change the state. Resets are then eager, and if you `replace` one of the `Env`'s functions you must
+give a `restart` too.
+"""
 
 from functools import partial
 from typing import Any

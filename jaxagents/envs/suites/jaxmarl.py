@@ -1,4 +1,13 @@
-"""JaxMARL, bare or in its wrappers. It has no `env_params`, and no flag for truncation."""
+"""JaxMARL, bare or in its wrappers. It has no `env_params`, and no flag for truncation.
+
+So an end is told by the game's family. MPE, Overcooked, STORM and the coin game end only by time.
+SMAX is truncated while both teams live. JaxNav and MABrax tell it themselves. Any other end counts
+as a termination: for a time limit in a game of your own, use `max_episode_steps`.
+
+As in gymnax, the figures of its log wrappers and the state of your own outlive an episode, and a
+wrapper of yours that has state makes resets eager. `CTRolloutManager` is refused, and so is a
+wrapper that passes a `reset_state`.
+"""
 
 import contextlib
 from functools import partial

@@ -1,4 +1,9 @@
-"""Jumanji. Its state holds the key, and it has no `env_params`."""
+"""Jumanji, wrapped or not. It keeps its own observations, and has no `env_params`.
+
+A last step whose discount is not 0 is a truncation. So is PacMan's time limit, since that game
+hides its clock. Where there is a discount for each agent, `info["discount"]` is 0 for those who
+have finished. Nothing outlives an episode: your wrappers' `reset` begins each one.
+"""
 
 import functools
 from typing import Any

@@ -1,4 +1,16 @@
-"""PettingZoo's parallel API, whose dicts hold only the agents that are there."""
+"""PettingZoo's parallel API, whose dicts hold only the agents that are there.
+
+- Any ids will do. In a dict by agent, ids that cannot be sorted become strings.
+- An absent agent has an observation of zeros, clipped to its space.
+- The info holds each agent's own under its id, and all agents' `"terminated"` and `"truncated"`.
+  After a truncation, the survivors are still `"active"` in `next_observation`, with their masks.
+- Masks are read from beside the observation or from the info, where the reset must give at least
+  one. A compound action's mask keeps its tuples and dicts, and a `MultiBinary`'s has two flags a
+  bit. An agent that is not active, or has no mask, may do anything.
+- Through `turn_based_aec_to_parallel`, the mover alone is `"active"`.
+- `action_repeat` goes on when an agent leaves, and stops when one joins. It is refused for games
+  with turns or masks, where a repeated move may be illegal.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property

@@ -1,4 +1,8 @@
-"""pgx's games. The observation and the action are the mover's, and the rewards everyone's."""
+"""pgx's games. The observation and the action are the mover's, and the rewards everyone's.
+
+They have no `env_params`. Truncation is the game's own flag, or Freeway's time limit. A limit that
+decides the game, as in Go and shogi, is a termination.
+"""
 
 from functools import partial
 from typing import Any

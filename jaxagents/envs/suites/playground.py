@@ -1,4 +1,14 @@
-"""MuJoCo Playground. Its `env_params` are an `mjx.Model`, in place of the environment's own."""
+"""MuJoCo Playground, wrapped or not. Its `env_params` are an `mjx.Model`, in place of its own.
+
+Its wrappers are treated as Brax's are. A bare task takes its `action_repeat` from its config, and
+is truncated at that config's `episode_length`. A task that counts its own steps goes by the config
+too, so shorten its episodes there.
+
+Nothing of a bare task outlives an episode. In `wrap_for_brax_training`, `state.info` does, unless
+that has `full_reset=True`.
+
+Its default back end, Warp, also runs on a CPU, after a minute's compiling.
+"""
 
 from typing import Any
 

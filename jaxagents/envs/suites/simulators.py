@@ -1,6 +1,10 @@
 """Simulators that batch themselves, as Isaac Lab, ManiSkill and mjlab do.
 
-They are vectors, but need not be of Gymnasium's class, and may work in PyTorch's tensors.
+Anything with `num_envs`, a `single_observation_space` and a `single_action_space` is a vector,
+whatever its class. Unless it declares another mode, it is taken to reset in the same step. If it
+gives PyTorch tensors, its actions are tensors on the same device.
+
+The simulators themselves have not been run. The tests use stand-ins that follow their source.
 """
 
 from typing import Any
