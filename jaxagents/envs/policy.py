@@ -22,15 +22,19 @@ from jaxagents.specs.nests import beside
 @pytree
 @dataclasses.dataclass(frozen=True)
 class TimeStep:
-    """What a policy sees, for all lanes at once.
+    """What a policy sees. Its arrays lead with `[num_envs]`.
 
     Attributes:
         observation: What to act on.
         is_first: An episode starts here, so reset any memory.
-        valid: False on auto-reset filler, where the action is ignored.
-        previous_action, previous_reward, info: From the step before; zero where `is_first`.
+        valid: False on filler, the row in which some vectors reset and ignore the action.
+        previous_action: That of the step before; zero where `is_first`.
+        previous_reward: That of the step before; zero where `is_first`.
+        info: What `info_fn` kept of the step before; zero where `is_first`.
         env_state: The lanes' states, for search or a privileged critic. It is None on the host,
             and in any timestep that is stored.
+        replace: `replace(**fields)` gives a changed copy, such as to hand to a policy that yours
+            wraps.
     """
 
     observation: PyTree
@@ -63,16 +67,22 @@ def _stored(tree: PyTree) -> PyTree:
         return isinstance(x, _OpenTimeStep)
 
     def close(x: Any) -> Any:
-        return (
-            TimeStep(*(getattr(x, f.name) for f in dataclasses.fields(TimeStep)))
-            if is_open(x)
-            else x
-        )
+        own = (getattr(x, field.name) for field in dataclasses.fields(TimeStep))
+        return TimeStep(*own) if is_open(x) else x
 
     return jax.tree.map(close, tree, is_leaf=is_open)
 
 
 Policy = Callable[[Tree, TimeStep, jax.Array], tuple[Tree, PyTree, PyTree]]
+"""The type of `policy(policy_state, timestep, key) -> (policy_state, action, extras)`.
+
+A policy sees all lanes at once, with one key for them all. `Policy[State]` names its state's type.
+
+- `policy_state` holds its weights and memory, and keeps its structure, shapes and dtypes.
+- `action` is nested like the collector's `action_spec`, and leads with `[num_envs]`. One of the
+  wrong shape or dtype is refused. One out of bounds is passed on.
+- `extras` is None, or any pytree that leads with `[num_envs]`. It is kept as `Steps.extras`.
+"""
 
 
 def first_timestep(observation: PyTree, action: PyTree, reward: Any, info: PyTree) -> TimeStep:
@@ -110,11 +120,8 @@ def act(
         _action_leaf(path, spec, leaf, len(timestep.valid))
         for path, spec, leaf in beside(action_spec, as_arrays(action, "action"), "action")
     ]
-    return (
-        _stored(split(policy_state, given)[0]),
-        jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves),
-        extras,
-    )
+    action = jax.tree.unflatten(jax.tree.structure(timestep.previous_action), leaves)
+    return _stored(split(policy_state, given)[0]), action, extras
 
 
 def _check_policy(policy: Any, watched: Watched) -> None:

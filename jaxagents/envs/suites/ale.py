@@ -1,4 +1,15 @@
-"""ALE's vector environment, whose ends are not all resets and whose resets hide the last info."""
+"""ALE's `AtariVectorEnv`, whose ends are not all resets and whose resets hide the last info.
+
+- With `life_loss_info=True` each life is an episode, also for `evaluate`. The game goes on, so the
+  next row is real and `is_first`.
+- With `episodic_life=True` each life is an episode, but ALE starts a new game after it. That is
+  another task than the usual one. In next-step mode, only the step after a lost life shows that.
+  So at the first lost life after `init`, a policy may be shown a filler row as `valid`. The steps
+  mark it as filler.
+- With `autoreset_mode="SameStep"` ALE gives no last info, so the collector works it out. The frame
+  numbers are exact. `"lives"` is one fewer after a termination and unchanged after a truncation,
+  with a warning if a game terminates with lives to spare.
+"""
 
 from typing import Any
 
@@ -15,7 +26,6 @@ class Games:
     setting cannot be read, but a new game shows: it has another first frame.
 
     Attributes:
-        is_near_end: Whether some lane ended in the last step or the one before.
         restarted: The lanes whose game began anew in the last step.
         will_restart: In next-step mode, a forecast of those whose next step is filler.
     """
@@ -39,8 +49,7 @@ class Games:
         before, self._before, had_ended = self._before, dict(info), self._has_ended
         self._has_ended = bool(np.count_nonzero(terminated) or np.count_nonzero(truncated))
         self.restarted = self.will_restart = self._none
-        self.is_near_end = self._has_ended or had_ended
-        if not self.is_near_end:
+        if not (self._has_ended or had_ended):  # A game restarts only at an end, or just after one.
             return results
         self.restarted = _first_frame(info) != _first_frame(before)
         if not self._same_step:
