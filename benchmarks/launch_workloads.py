@@ -21,6 +21,7 @@ ROWS, LANES, KEY = 256, 1024, jax.random.key(0)
 SPEC = specs.BoundedTensorSpec((16,), np.float32, -1, 1)
 ACTIONS = specs.BoundedTensorSpec((), np.int32, 0, 15)
 STACK = ja.FrameStack(4)
+MOVES, JOINTS = ja.ActionHead(ACTIONS), ja.ActionHead(SPEC, squash=True)
 
 
 class Call(NamedTuple):
@@ -269,6 +270,29 @@ def successors(steps: ja.Steps) -> jax.Array:
     return ja.successor_values(lambda seen: seen.sum(-1), steps, steps.reward)
 
 
+def moves(steps: ja.Steps) -> ja.networks.Choice:
+    return MOVES(steps.observation, mask=steps.next_observation > 0)
+
+
+def joints(steps: ja.Steps) -> ja.networks.Choice:
+    return JOINTS(steps.observation, log_scale=steps.next_observation)
+
+
+def acting(make: Callable[..., ja.networks.Choice]) -> Callable[[int], Call]:
+    def call(steps: ja.Steps, key: jax.Array) -> Any:
+        action, draw = (choice := make(steps)).sample(key)
+        return action, choice.log_prob(draw), choice.mode()
+
+    return on_steps(call, key)
+
+
+def judging(make: Callable[..., ja.networks.Choice]) -> Callable[[int], Call]:
+    def call(steps: ja.Steps, other: ja.networks.Choice, key: jax.Array) -> Any:
+        return make(steps).entropy(key), make(steps).kl(other)
+
+    return on_steps(call, make, key)
+
+
 def tracker(_: Any) -> ja.EpisodeTracker:
     return ja.EpisodeTracker.init(LANES)
 
@@ -332,6 +356,12 @@ WORKLOADS = [
         sequential=True,
     ),
     W("successor_values, for each chunk", on_steps(successors), 16, waits=1),
+    W("discrete head: sample, log_prob, mode", acting(moves), 8),
+    W("discrete head: entropy, kl", judging(moves), 5),
+    W("squashed head: sample, log_prob, mode", acting(joints), 7),
+    W("squashed head: entropy, kl", judging(joints), 6),
+    W("epsilon-greedy: the same", acting(lambda s: MOVES.epsilon_greedy(s.observation, 0.1)), 10),
+    W("head.draw_of", on_steps(lambda s: JOINTS.draw_of(s.observation)), 1),
     W("attention_mask", on_steps(lambda s: ja.attention_mask(s.is_first, valid=s.valid)), 4),
     W("FrameStack.init", on_steps(frames), 1),
     W("FrameStack.push", on_steps(lambda s, x: STACK.push(x, first_timestep(s)), frames), 1),

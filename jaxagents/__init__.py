@@ -28,6 +28,7 @@ from jaxagents.history import (
     to_lanes,
 )
 from jaxagents.networks import (
+    ActionHead,
     BatchSquash,
     FrameStack,
     attention_mask,
@@ -50,6 +51,7 @@ from jaxagents.targets import (
 )
 
 __all__ = [
+    "ActionHead",
     "ArrayDataset",
     "BatchSquash",
     "EpisodeTracker",

@@ -105,6 +105,19 @@ def networks(steps):
     )
 
 
+def actions(steps):
+    keys = specs.BoundedTensorSpec((2,), np.int8, 1, [1, 2])
+    head, x = ja.ActionHead({"keys": keys, "stick": SPEC}, squash=True), steps.observation
+    outputs = like(steps, jnp.concatenate([x, x], -1))
+    mask = {"keys": (x[..., :1] > -9, x[..., 1:] > 0), "stick": None}
+    choice = like(steps, head(outputs, log_scale=x[..., :1] / 9, mask=mask))
+    action, draw = like(steps, choice.sample(KEY))
+    greedy = ja.ActionHead(keys).epsilon_greedy(x, 1 / (1 + x[..., 0] ** 2))
+    even = ja.ActionHead(keys).epsilon_greedy(x, 1.0)
+    numbers = choice.log_prob(draw), choice.entropy(KEY), choice.kl(head(outputs))
+    return numbers, choice.mode(), head.draw_of(action), greedy.sample(KEY), even.entropy()
+
+
 def stacking(steps):
     stack, seen = ja.FrameStack(3, pad="edge"), steps.observation
     now = ja.envs.TimeStep(seen[0], steps.terminated[0], steps.valid[0], None, None, None)
@@ -156,7 +169,7 @@ def priorities(steps):
 
 
 USES = [targets, members, packing, lanes, windows, replay, priorities, statistics, networks]
-USES += [shared_replay, stacking, squashing, batches, collection, spec_values]
+USES += [shared_replay, actions, stacking, squashing, batches, collection, spec_values]
 
 
 # For these, sharded lanes need `shard_map` or auto axes.

@@ -24,7 +24,8 @@ MODULES += [
 RESULTS = [ja.history.Episodes, Deterministic]
 # Names that users only annotate with, so their arguments and members are not promised.
 ANNOTATIONS = {"DatasetIterator", "Episodes", "Policy", "ReplayState", "Spec"}
-SETTINGS = [ja.BatchSquash, ja.FrameStack, ja.ReplayBuffer]  # The data classes that users build.
+# The data classes that users build.
+SETTINGS = [ja.ActionHead, ja.BatchSquash, ja.FrameStack, ja.ReplayBuffer]
 LAYERS = [
     {"_core"},
     {"specs", "targets", "compiling"},

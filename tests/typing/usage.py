@@ -82,6 +82,19 @@ def stacks(state: ja.envs.CollectorState, steps: ja.Steps) -> None:
     ja.FrameStack(4, pad="reset")  # type: ignore[arg-type]
 
 
+def chooses(key: jax.Array, spec: ja.specs.Spec, x: np.ndarray) -> None:
+    head = ja.ActionHead({"a": spec}, squash=True)
+    assert_type(head.size + head.num_scales, int)
+    choice = assert_type(head(x, log_scale=-1.0, mask=None), ja.networks.Choice)
+    action, _ = choice.sample(key)
+    assert_type(choice.log_prob(head.draw_of(action)), jax.Array)
+    assert_type(choice.entropy(), jax.Array)
+    assert_type(choice.kl(head.epsilon_greedy(x, 0.1)), jax.Array)
+    choice.sample()  # type: ignore[call-arg]
+    choice.kl(head)  # type: ignore[arg-type]
+    head(x, 0.0)  # type: ignore[call-arg]
+
+
 def accepts(steps: ja.Steps) -> None:
     ja.Steps([0, 1], None, [[1.0], [2]], np.zeros((2, 1), bool))
     ja.discounted_returns([1, 1], discount=0.5, terminated=jnp.zeros(2), truncated=None)
