@@ -9,8 +9,8 @@ import jax
 from benchmarks.timing import can_run, table
 
 NAMES = ["pack", "gae", "recurrent", "replay", "atari_replay", "goals", "replay_memory", "ppo"]
-NAMES += ["craftax", "resets", "host_step", "host_jit", "pool", "mujoco_ppo", "sac"]
-NAMES += ["offline", "shares"]
+NAMES += ["craftax", "resets", "host_step", "host_jit", "pool", "mujoco_ppo"]
+NAMES += ["offline", "heads", "pqn"]
 # What our own side of a workload needs. Each workload asks for its peers itself.
 NEEDS = {
     "ppo": ["gymnax", "matplotlib", "tqdm"],
@@ -19,7 +19,7 @@ NEEDS = {
     "host_jit": ["gymnasium"],
     "pool": ["envpool"],
     "mujoco_ppo": ["gymnasium", "mujoco", "imageio", "tqdm"],
-    "sac": ["gymnasium", "mujoco", "imageio", "tqdm", "matplotlib"],
+    "pqn": ["gymnax", "matplotlib", "tqdm"],
     "offline": ["minari", "h5py", "pyarrow", "PIL", "filelock"],
 }
 

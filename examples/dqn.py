@@ -15,7 +15,9 @@ import jaxagents as ja
 LANES, BATCH, N_STEP, STEPS_PER_ROUND = 16, 128, 5, 500
 DISCOUNT, REWARD_SCALE = 0.99, 0.1
 
-network = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(2)])
+collector = ja.envs.make_collector(gymnax.make("CartPole-v1")[0], LANES)
+head = ja.ActionHead(collector.action_spec)
+network = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(head.size)])
 
 
 def q_values(params, observation):
@@ -23,14 +25,13 @@ def q_values(params, observation):
 
 
 def pick(values, action):
-    return (values * nn.one_hot(action, 2)).sum(-1)
+    return (values * nn.one_hot(action, head.size)).sum(-1)
 
 
 def policy(agent, timestep, key):
     params, epsilon = agent
-    greedy = q_values(params, timestep.observation).argmax(-1)
-    chances = (1 - epsilon) * nn.one_hot(greedy, 2) + epsilon / 2
-    return agent, jax.random.categorical(key, jnp.log(chances)), None
+    action, _ = head.epsilon_greedy(q_values(params, timestep.observation), epsilon).sample(key)
+    return agent, action, None
 
 
 def loss(params, target_params, batch):
@@ -43,8 +44,6 @@ def loss(params, target_params, batch):
 
 
 def main(seed=0, rounds=40):
-    env, _ = gymnax.make("CartPole-v1")
-    collector = ja.envs.make_collector(env, LANES)
     buffer = ja.ReplayBuffer(400_000, LANES, priority_exponent=0.6)
     optimizer = optax.adam(optax.linear_schedule(1e-3, 0, rounds * STEPS_PER_ROUND))
 

@@ -52,14 +52,13 @@ def main(game="breakout", seed=0, steps=20_000, capacity=100_000, directory=None
     # The environment gives single frames. The actor stacks them, and so does the replay.
     env = AtariVectorEnv(game, LANES, stack_num=1, reward_clipping=False, autoreset_mode="SameStep")
     collector = ja.envs.make_collector(env, info_fn=lambda info: info["lives"])
-    network, stack = QNetwork(int(collector.action_spec.maximum) + 1), ja.FrameStack(STACK)
+    head = ja.ActionHead(collector.action_spec)
+    network, stack = QNetwork(head.size), ja.FrameStack(STACK)
 
     def policy(actor, timestep, key):
         params, epsilon, frames = actor
         frames = stack.push(frames, timestep)
-        greedy = nn.one_hot(network.apply(params, frames).argmax(-1), network.actions)
-        chances = (1 - epsilon) * greedy + epsilon / network.actions
-        action = jax.random.categorical(key, jnp.log(chances))
+        action, _ = head.epsilon_greedy(network.apply(params, frames), epsilon).sample(key)
         return (params, epsilon, frames), action, timestep.info  # The lives before the step.
 
     def loss(params, target_params, batch):

@@ -20,10 +20,11 @@ import jaxagents as ja
 DIGITS, GO, MOST_KEYS, ROWS = 4, 4, 3, 12
 PROMPTS, GROUP, LANE_LENGTH, LANES, MINIBATCHES = 24, 8, 24, 64, 2
 WIDTH, CLIP, ENTROPY = 32, 0.2, 0.03
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), int, 0, DIGITS - 1))
 
 
 class Transformer(nn.Module):
-    """From `[T, B]` tokens to the log-probabilities of the digit that follows each."""
+    """From `[T, B]` tokens to the logits of the digit that follows each."""
 
     @nn.compact
     def __call__(self, tokens, position, mask):
@@ -31,11 +32,10 @@ class Transformer(nn.Module):
         for _ in range(2):
             x += nn.MultiHeadAttention(num_heads=2)(nn.LayerNorm()(x), mask=mask)
             x += nn.Dense(WIDTH)(nn.relu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(x))))
-        logits = nn.Dense(DIGITS, kernel_init=nn.initializers.zeros)(nn.LayerNorm()(x))
-        return nn.log_softmax(logits).swapaxes(0, 1)
+        return nn.Dense(DIGITS, kernel_init=nn.initializers.zeros)(nn.LayerNorm()(x)).swapaxes(0, 1)
 
 
-def log_policy(params, steps):
+def logits(params, steps):
     mask = ja.attention_mask(steps.starts, valid=steps.valid)
     return Transformer().apply(params, steps.observation, steps.position, mask)
 
@@ -61,10 +61,10 @@ def generate(params, key, prompts, group):
 
     def write(tokens, row):
         t, key = row
-        log_p = log_policy(params, blank.replace(observation=tokens[:-1]))[t]
+        choice = head(logits(params, blank.replace(observation=tokens[:-1]))[t])
         given = jnp.where(turn[t] < 0, tokens[t + 1], pick(table, tokens[t] % DIGITS))
-        drawn = jax.random.categorical(key, log_p)
-        return tokens.at[t + 1].set(jnp.where(active[t], drawn, given)), pick(log_p, drawn)
+        drawn, _ = choice.sample(key)
+        return tokens.at[t + 1].set(jnp.where(active[t], drawn, given)), choice.log_prob(drawn)
 
     tokens, log_p = jax.lax.scan(write, prompt, (time[:, 0], jax.random.split(key, ROWS)))
     due = jax.vmap(lambda i: pick(table, pick(keys, i)))(turn.clip(0, MOST_KEYS - 1))
@@ -74,11 +74,10 @@ def generate(params, key, prompts, group):
 
 
 def loss(params, lanes, active, advantages):
-    log_p = log_policy(params, lanes)
-    ratio = jnp.exp(pick(log_p, jnp.where(active, lanes.action, 0)) - lanes.extras)
+    choice = head(logits(params, lanes))
+    ratio = jnp.exp(choice.log_prob(lanes.action) - lanes.extras)
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-    entropy = -(jnp.exp(log_p) * log_p).sum(-1)
-    return -ja.masked_mean(gain + ENTROPY * entropy, active)
+    return -ja.masked_mean(gain + ENTROPY * choice.entropy(), active)
 
 
 def main(seed=0, updates=600):

@@ -15,8 +15,10 @@ from tqdm import tqdm
 
 import jaxagents as ja
 
-LANES, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN, ACTIONS = 64, 32, 4, 4, 64, 5
+LANES, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN = 64, 32, 4, 4, 64
 DISCOUNT, LAMBDA, CLIP = 0.95, 0.9, 0.2
+# One agent's spec, so that each agent has a log-probability of its own.
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), int, 0, 4))
 
 
 class Actor(nn.Module):
@@ -25,7 +27,7 @@ class Actor(nn.Module):
         x = nn.relu(nn.Dense(HIDDEN)(observation["observation"]))
         carry, remembered = nn.GRUCell(HIDDEN)(carry, x)
         x = nn.relu(nn.Dense(HIDDEN)(x + remembered))
-        return carry, nn.log_softmax(nn.Dense(ACTIONS, kernel_init=nn.initializers.zeros)(x))
+        return carry, nn.Dense(head.size, kernel_init=nn.initializers.zeros)(x)
 
 
 class Critic(nn.Module):
@@ -42,18 +44,18 @@ actor, critic = Actor(), Critic()
 def policy(agent, timestep, key):
     params, carry = agent
     carry = jnp.where(timestep.is_first[:, None, None], 0, carry)
-    carry, log_policy = actor.apply(params["actor"], carry, timestep.observation)
-    return (params, carry), jax.random.categorical(key, log_policy), log_policy
+    carry, logits = actor.apply(params["actor"], carry, timestep.observation)
+    return (params, carry), head(logits).sample(key)[0], logits
 
 
 def loss(params, carry, steps, advantages, targets):
     cell, blank = actor.bind(params["actor"]), jnp.zeros_like(carry)
-    _, log_policy = ja.unroll(
+    _, logits = ja.unroll(
         cell, carry, steps.observation, is_first=steps.is_first, initial_carry=blank
     )
-    ratio = jnp.exp(((log_policy - steps.extras) * nn.one_hot(steps.action, ACTIONS)).sum(-1))
+    ratio = jnp.exp(head(logits).log_prob(steps.action) - head(steps.extras).log_prob(steps.action))
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-    entropy = -(jnp.exp(log_policy) * log_policy).sum(-1)
+    entropy = head(logits).entropy()
     errors = critic.apply(params["critic"], steps.observation) - targets
     return ja.masked_mean(0.5 * errors**2 - gain - 0.01 * entropy, steps.observation["active"])
 

@@ -21,9 +21,9 @@ def mlp(inputs, outputs, rngs):
 class Networks(nnx.Module):
     def __init__(self, observation_spec, action_spec, rngs):
         # 1. Specs size the networks, and turn observations into their inputs.
-        self.spec = observation_spec
+        self.spec, self.head = observation_spec, ja.ActionHead(action_spec)
         width = len(self.encode(ja.specs.zero_spec_nest(observation_spec)))
-        self.actor = mlp(width, int(action_spec.maximum) + 1, rngs)
+        self.actor = mlp(width, self.head.size, rngs)
         self.critic = mlp(width, 1, rngs)
 
     def encode(self, observation):
@@ -36,7 +36,7 @@ class Networks(nnx.Module):
 def loss(networks, features, actions, returns, valid):
     errors = returns - networks.value(features)
     advantages = ja.standardize(jax.lax.stop_gradient(errors), valid)
-    surprise = optax.softmax_cross_entropy_with_integer_labels(networks.actor(features), actions)
+    surprise = -networks.head(networks.actor(features)).log_prob(actions)
     return ja.masked_mean(surprise * advantages + ((1 - DISCOUNT) * errors) ** 2, valid)
 
 
@@ -67,7 +67,7 @@ class Agent(nnx.Module):
 
 def policy(networks, timestep, key):
     logits = networks.actor(networks.encode(timestep.observation))
-    return networks, jax.random.categorical(key, logits), None
+    return networks, networks.head(logits).sample(key)[0], None
 
 
 def main(seed=0, updates=150):

@@ -28,28 +28,25 @@ def mlp(outputs, scale):
     return nn.Sequential([dense(64, 1.0), nn.tanh, dense(64, 1.0), nn.tanh, dense(outputs, scale)])
 
 
-actor, critic = mlp(2, 0.01), mlp(1, 1.0)
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), np.int32, 0, 1))
+actor, critic = mlp(head.size, 0.01), mlp(1, 1.0)
 
 
 def value(params, observation):
     return critic.apply(params["critic"], observation)[..., 0]
 
 
-def log_probability(logits, action):
-    return (nn.log_softmax(logits) * nn.one_hot(action, logits.shape[-1])).sum(-1)
-
-
 def policy(params, timestep, key):
     logits = actor.apply(params["actor"], timestep.observation)
-    return params, jax.random.categorical(key, logits), logits
+    return params, head(logits).sample(key)[0], logits
 
 
 def loss(params, observation, action, old_log_probability, advantages, targets):
-    logits = actor.apply(params["actor"], observation)
-    ratio = jnp.exp(log_probability(logits, action) - old_log_probability)
+    choice = head(actor.apply(params["actor"], observation))
+    ratio = jnp.exp(choice.log_prob(action) - old_log_probability)
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-    entropy = -(nn.softmax(logits) * nn.log_softmax(logits)).sum(-1)
-    return (0.25 * (value(params, observation) - targets) ** 2 - gain - 0.01 * entropy).mean()
+    errors = value(params, observation) - targets
+    return (0.25 * errors**2 - gain - 0.01 * choice.entropy()).mean()
 
 
 def train(key, env, updates, progress=None):
@@ -75,7 +72,7 @@ def train(key, env, updates, progress=None):
             lambda_=LAMBDA,
             **steps.ends,
         )
-        old = log_probability(steps.extras, steps.action)
+        old = head(steps.extras).log_prob(steps.action)
         advantages = ja.standardize(advantages, steps.valid)
         rows = (steps.observation, steps.action, old, advantages, targets)
 

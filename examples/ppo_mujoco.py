@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from jax.scipy.stats import norm
 from tqdm import trange
 
 import jaxagents as ja
@@ -18,7 +17,7 @@ DISCOUNT, LAMBDA, CLIP = 0.99, 0.95, 0.2
 
 
 class Networks(nn.Module):
-    actions: int
+    head: ja.ActionHead
 
     @nn.compact
     def __call__(self, x):
@@ -29,27 +28,25 @@ class Networks(nn.Module):
             hidden = nn.tanh(dense(64, 2**0.5)(nn.tanh(dense(64, 2**0.5)(x))))
             return dense(outputs, gain)(hidden)
 
-        log_scale = self.param("log_scale", nn.initializers.zeros, (self.actions,))
-        return mlp(self.actions, 0.01), jnp.exp(log_scale), mlp(1, 1.0)[..., 0]
+        log_scale = self.param("log_scale", nn.initializers.zeros, (self.head.num_scales,))
+        return self.head(mlp(self.head.size, 0.01), log_scale=log_scale), mlp(1, 1.0)[..., 0]
 
 
 def build(env, updates, key):
     """The first `run`, and `update(run) -> (run, episodes)`, which collects and then learns."""
     collector = ja.envs.make_collector(env)
-    spec = collector.action_spec
-    networks = Networks(spec.shape[0])
+    networks = Networks(ja.ActionHead(collector.action_spec))
     adam = optax.adam(optax.linear_schedule(3e-4, 0, updates * EPOCHS * MINIBATCHES), eps=1e-5)
     optimizer = optax.flatten(optax.chain(optax.clip_by_global_norm(0.5), adam))
 
     def policy(agent, timestep, key):
         params, moments = agent
-        mean, scale, _ = networks.apply(params, moments.normalize(timestep.observation, clip=10))
-        draw = mean + scale * jax.random.normal(key, mean.shape)
-        return agent, ja.specs.clip(spec, draw), draw  # The loss needs the draw before clipping.
+        choice, _ = networks.apply(params, moments.normalize(timestep.observation, clip=10))
+        return agent, *choice.sample(key)  # The clipped action, and the draw that the loss needs.
 
     def judge(params, inputs, draw):
-        mean, scale, values = networks.apply(params, inputs)
-        return norm.logpdf(draw, mean, scale).sum(-1), values
+        choice, values = networks.apply(params, inputs)
+        return choice.log_prob(draw), values
 
     def loss(params, inputs, draw, old_log_probability, old_values, advantages, targets, valid):
         log_probability, values = judge(params, inputs, draw)
@@ -77,7 +74,7 @@ def build(env, updates, key):
         advantages, targets = ja.gae(
             rewards,
             values=values,
-            next_values=networks.apply(learner[0], next_inputs)[2],
+            next_values=networks.apply(learner[0], next_inputs)[1],
             discount=DISCOUNT,
             lambda_=LAMBDA,
             **steps.ends,

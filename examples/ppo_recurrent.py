@@ -13,6 +13,7 @@ import jaxagents as ja
 
 LANES, ROLLOUT, EPOCHS, MINIBATCHES, HIDDEN = 64, 32, 4, 4, 32
 DISCOUNT, LAMBDA, CLIP, REWARD_SCALE = 0.99, 0.95, 0.2, 0.05
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), int, 0, 1))
 
 
 class Cell(nn.Module):
@@ -27,7 +28,7 @@ class Cell(nn.Module):
         carry, remembered = nn.GRUCell(HIDDEN)(carry * self.memory, x)
         x = jnp.concatenate([x, remembered], -1)
         logits = nn.Dense(2, kernel_init=nn.initializers.zeros)(nn.tanh(nn.Dense(HIDDEN)(x)))
-        return carry, (nn.log_softmax(logits), nn.Dense(1)(nn.tanh(nn.Dense(HIDDEN)(x)))[..., 0])
+        return carry, (head(logits), nn.Dense(1)(nn.tanh(nn.Dense(HIDDEN)(x)))[..., 0])
 
 
 def build(env, updates, memory):
@@ -39,21 +40,20 @@ def build(env, updates, memory):
     def policy(agent, timestep, key):
         params, carry = agent
         carry = jnp.where(timestep.is_first[:, None], blank, carry)
-        after, (log_policy, _) = cell.apply(params, carry, timestep.observation)
-        return (params, after), jax.random.categorical(key, log_policy), log_policy
+        after, (choice, _) = cell.apply(params, carry, timestep.observation)
+        return (params, after), choice.sample(key)[0], choice
 
     def loss(params, carry, steps, advantages, targets):
-        _, (log_policy, values) = ja.unroll(
+        _, (choice, values) = ja.unroll(
             cell.bind(params),
             carry,
             steps.observation,
             is_first=steps.is_first,
             initial_carry=blank,
         )
-        ratio = jnp.exp(((log_policy - steps.extras) * nn.one_hot(steps.action, 2)).sum(-1))
+        ratio = jnp.exp(choice.log_prob(steps.action) - steps.extras.log_prob(steps.action))
         gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
-        entropy = -(jnp.exp(log_policy) * log_policy).sum(-1)
-        return (0.5 * (values - targets) ** 2 - gain - 0.003 * entropy).mean()
+        return (0.5 * (values - targets) ** 2 - gain - 0.003 * choice.entropy()).mean()
 
     def descend(learner, batch):
         params, optimizer_state = learner

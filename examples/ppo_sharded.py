@@ -22,6 +22,7 @@ import jaxagents as ja
 LANES_PER_DEVICE, ROLLOUT, EPOCHS, MINIBATCHES = 16, 128, 4, 4
 DISCOUNT, LAMBDA, CLIP, REWARD_SCALE = 0.99, 0.95, 0.2, 0.05
 SHARED, SPLIT = PartitionSpec(), PartitionSpec("devices")
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), int, 0, 1))
 
 
 class Networks(nn.Module):
@@ -29,20 +30,20 @@ class Networks(nn.Module):
     def __call__(self, x):
         logits, values = (
             nn.Dense(size, kernel_init=nn.initializers.zeros)(nn.tanh(nn.Dense(64)(x)))
-            for size in (2, 1)
+            for size in (head.size, 1)
         )
-        return nn.log_softmax(logits), values[..., 0]
+        return head(logits), values[..., 0]
 
 
 def policy(agent, timestep, key):
     params, moments = agent
-    log_policy, _ = Networks().apply(params, moments.normalize(timestep.observation))
-    return agent, jax.random.categorical(key, log_policy), log_policy
+    choice, _ = Networks().apply(params, moments.normalize(timestep.observation))
+    return agent, choice.sample(key)[0], choice
 
 
-def loss(params, inputs, action, old_log_policy, advantages, targets):
-    log_policy, values = Networks().apply(params, inputs)
-    ratio = jnp.exp(((log_policy - old_log_policy) * nn.one_hot(action, 2)).sum(-1))
+def loss(params, inputs, action, old_choice, advantages, targets):
+    choice, values = Networks().apply(params, inputs)
+    ratio = jnp.exp(choice.log_prob(action) - old_choice.log_prob(action))
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
     # Averaging the loss over devices averages its gradient too.
     return jax.lax.pmean((0.5 * (values - targets) ** 2 - gain).mean(), "devices")

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from jax.scipy.stats import norm
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -29,15 +28,15 @@ def mlp(outputs):
 
 
 class SAC:
-    """Its actions lie in [-1, 1]. They are kept as `extras`, and scaled for the environment."""
+    """Its critics see actions scaled to [-1, 1], the units in which the head gives densities."""
 
     def __init__(self, action_spec):
-        self.spec, (self.size,) = action_spec, action_spec.shape
-        self.actor, self.critic = mlp(2 * self.size), mlp(1)
+        self.spec, self.head = action_spec, ja.ActionHead(action_spec, squash=True)
+        self.actor, self.critic = mlp(2 * self.head.size), mlp(1)
 
     def init(self, key, observation):
         actor_key, *critic_keys = jax.random.split(key, 3)
-        pair = jnp.concatenate([observation, jnp.zeros(self.size)])
+        pair = jnp.concatenate([observation, jnp.zeros(self.head.size)])
         params = {
             "actor": self.actor.init(actor_key, observation),
             "critics": [self.critic.init(key, pair) for key in critic_keys],
@@ -45,25 +44,25 @@ class SAC:
         }
         return params, jax.tree.map(jnp.copy, params["critics"]), optimizer.init(params)
 
+    def choice(self, actor, observation):
+        mean, log_scale = jnp.split(self.actor.apply(actor, observation), 2, -1)
+        return self.head(mean, log_scale=log_scale.clip(-10, 2))
+
     def draw(self, actor, observation, key):
         """An action and its log-probability."""
-        mean, log_scale = jnp.split(self.actor.apply(actor, observation), 2, -1)
-        scale = jnp.exp(log_scale.clip(-10, 2))
-        raw = mean + scale * jax.random.normal(key, mean.shape)
-        squash = 2 * (jnp.log(2.0) - raw - nn.softplus(-2 * raw))  # log(1 - tanh(raw) ** 2)
-        return jnp.tanh(raw), (norm.logpdf(raw, mean, scale) - squash).sum(-1)
+        choice = self.choice(actor, observation)
+        action, draw = choice.sample(key)
+        return action, choice.log_prob(draw)
 
     def values(self, critics, observation, action):
-        pair = jnp.concatenate([observation, action], -1)
+        pair = jnp.concatenate([observation, ja.specs.scale_to_unit(self.spec, action)], -1)
         return jnp.stack([self.critic.apply(critic, pair)[:, 0] for critic in critics])
 
     def policy(self, actor, timestep, key):
-        action, _ = self.draw(actor, timestep.observation, key)
-        return actor, ja.specs.scale_from_unit(self.spec, action), action
+        return actor, self.draw(actor, timestep.observation, key)[0], None
 
     def greedy_policy(self, actor, timestep, key):
-        mean = self.actor.apply(actor, timestep.observation)[:, : self.size]
-        return actor, ja.specs.scale_from_unit(self.spec, jnp.tanh(mean)), None
+        return actor, self.choice(actor, timestep.observation).mode(), None
 
     def loss(self, params, target_critics, batch, key):
         fixed, (now_key, next_key) = jax.lax.stop_gradient(params), jax.random.split(key)
@@ -73,11 +72,11 @@ class SAC:
         future = self.values(target_critics, batch.next_observation, action).min(0)
         # The batch's discount is zero after a fall, but not at a time limit.
         target = batch.reward + batch.discount * (future - temperature * log_probability)
-        errors = self.values(params["critics"], batch.observation, batch.extras) - target
+        errors = self.values(params["critics"], batch.observation, batch.action) - target
 
         action, log_probability = self.draw(params["actor"], batch.observation, now_key)
         value = self.values(fixed["critics"], batch.observation, action).min(0)
-        spare_entropy = jax.lax.stop_gradient(self.size - log_probability)
+        spare_entropy = jax.lax.stop_gradient(self.head.num_scales - log_probability)
         losses = (errors**2).sum(0) + temperature * log_probability - value
         return ja.masked_mean(losses + params["log_temperature"] * spare_entropy, batch.valid)
 

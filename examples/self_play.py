@@ -15,6 +15,7 @@ from tqdm import trange
 import jaxagents as ja
 
 LANES, ROLLOUT, GAMES = 256, 8, 2000
+head = ja.ActionHead(ja.specs.BoundedTensorSpec((), int, 0, 8))
 
 
 class Network(nn.Module):
@@ -22,25 +23,25 @@ class Network(nn.Module):
     def __call__(self, seen):
         x = seen["observation"].reshape(*seen["action_mask"].shape[:-1], -1).astype(float)
         x = nn.relu(nn.Dense(128)(nn.relu(nn.Dense(128)(x))))
-        logits = nn.Dense(9, kernel_init=nn.initializers.zeros)(x)
-        return nn.log_softmax(jnp.where(seen["action_mask"], logits, -1e9)), nn.Dense(1)(x)[..., 0]
+        logits = nn.Dense(head.size, kernel_init=nn.initializers.zeros)(x)
+        return head(logits, mask=seen["action_mask"]), nn.Dense(1)(x)[..., 0]
 
 
 def policy(params, timestep, key):
-    log_policy, _ = Network().apply(params, timestep.observation)
-    return params, jax.random.categorical(key, log_policy), None
+    choice, _ = Network().apply(params, timestep.observation)
+    return params, *choice.sample(key)
 
 
 def against_random(params, timestep, key):
     """Player 0 takes its best move, and player 1 any legal one. pgx draws who starts."""
     seen = timestep.observation
-    best = Network().apply(params, seen)[0].argmax(-1)
-    random = jax.random.categorical(key, jnp.where(seen["action_mask"], 0, -jnp.inf))
+    best = Network().apply(params, seen)[0].mode()
+    random, _ = head(jnp.zeros((GAMES, head.size)), mask=seen["action_mask"]).sample(key)
     return params, jnp.where(seen["active"][:, 0], best, random), None
 
 
 def loss(params, steps):
-    log_policy, values = Network().apply(params, steps.observation)
+    choice, values = Network().apply(params, steps.observation)
     mover, next_mover = steps.observation["active"], steps.next_observation["active"]
     advantages, targets = ja.gae(
         (steps.reward * mover).sum(-1),
@@ -51,9 +52,8 @@ def loss(params, steps):
         lambda_=0.8,
         **steps.ends,
     )
-    chosen = (log_policy * nn.one_hot(steps.action, 9)).sum(-1)
-    entropy = -(jnp.exp(log_policy) * log_policy).sum(-1)
-    return ((values - targets) ** 2 - chosen * advantages - 0.2 * entropy).mean()
+    gain = choice.log_prob(steps.extras) * advantages + 0.2 * choice.entropy()
+    return ((values - targets) ** 2 - gain).mean()
 
 
 def main(seed=0, updates=2000):

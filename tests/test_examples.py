@@ -5,11 +5,15 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxagents as ja
 
 pytestmark = [pytest.mark.lenient, pytest.mark.slow]
 
@@ -35,11 +39,60 @@ def test_ppo_on_gymnax(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-# A random policy scores about 22 on CartPole, and about -1200 on Pendulum.
-def test_ppo_on_gymnasium():
-    assert example("ppo_gymnasium").main(updates=30) > -900
+def test_ppo_on_the_host(tmp_path):
+    before, after = example("ppo").main("gymnasium/CartPole-v1", 0, 10, tmp_path / "curve.png")
+    assert before < 30 and after > 100
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+def trained_on(reset, reward_of, action_spec, tmp_path, monkeypatch):
+    """PPO's scores, before and after, on a game of one move whose state is its observation."""
+
+    def step(key, seen, action, params):
+        return seen, seen, reward_of(seen, action), True, False, {}
+
+    ppo, env = example("ppo"), ja.envs.Env(lambda key, _: (reset(key),) * 2, step, action_spec)
+    monkeypatch.setitem(ppo.SUITES, "own", lambda _: env)
+    monkeypatch.setattr(ppo, "HIDDEN", 32)
+    return ppo.main("own/game", 0, 40, tmp_path / "curve.png")
+
+
+def test_ppo_learns_a_masked_multidiscrete_action(tmp_path, monkeypatch):
+    low, high = np.array([1, -2]), np.array([3, 2])
+
+    def reset(key):  # Each dial has a goal, and another value that is barred.
+        goal = jax.random.randint(key, (2,), 0, high - low + 1)
+        return {"goal": jax.nn.one_hot(goal, 5), "action_mask": jnp.arange(5) != goal[:, None] + 1}
+
+    def reward_of(seen, action):
+        chosen = jax.nn.one_hot(action - low, 5)
+        return (chosen * (seen["goal"] / 2 - 1000.0 * ~seen["action_mask"])).sum()
+
+    spec = ja.specs.BoundedTensorSpec((2,), np.int32, low, high)
+    before, after = trained_on(reset, reward_of, spec, tmp_path, monkeypatch)
+    assert 0 < before < 0.5 and after > 0.9  # One barred move would make either negative.
+
+
+def test_ppo_learns_a_nest_of_both_kinds(tmp_path, monkeypatch):
+    def reward_of(place, action):  # It is paid only if the side is right, and by its aim.
+        return (action["side"] == (place > 15)) * (1 - abs(action["aim"][0] - place) / 10)
+
+    spec = {
+        "aim": ja.specs.BoundedTensorSpec((1,), np.float32, 10, 20),
+        "side": ja.specs.TensorSpec((), bool),
+    }
+    reset = partial(jax.random.uniform, minval=10, maxval=20)
+    before, after = trained_on(reset, reward_of, spec, tmp_path, monkeypatch)
+    assert before < 0.45 and after > 0.8  # With the side alone learnt, it would be about 0.6.
+
+
+def test_pqn(tmp_path):
+    scores = example("pqn").main(seeds=2, updates=25, plot=tmp_path / "curves.png")
+    assert (scores > 1.5).all() and scores[0] != scores[1]  # Random moves score about 0.5.
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+# A random policy scores about 22 on CartPole.
 def test_recurrent_ppo():
     assert example("ppo_recurrent").main(updates=80) > 100
 
@@ -62,21 +115,16 @@ def test_grpo_learns_to_use_its_tool():
 
 @pytest.mark.suites
 def test_ppo_on_a_suite_with_continuous_actions(tmp_path):
-    random, trained = example("ppo_suites").main(
-        "brax/inverted_pendulum", 0, 20, tmp_path / "curve.png"
-    )
-    assert trained > 2 * random
+    before, after = example("ppo").main("brax/inverted_pendulum", 0, 20, tmp_path / "curve.png")
+    assert after > 2 * before
 
 
 @pytest.mark.suites
-def test_ppo_writes_a_video(tmp_path):
-    from PIL import Image
-
-    example("ppo_suites").main(
-        "gymnasium/CartPole-v1", 0, 1, tmp_path / "a.png", tmp_path / "a.gif"
-    )
-    with Image.open(tmp_path / "a.gif") as film:
-        assert film.n_frames > 5
+def test_ppo_takes_a_mask_of_whole_combinations():
+    env, key = example("ppo").SUITES["jumanji"]("Minesweeper-v0"), jax.random.key(0)
+    seen = jax.jit(lambda: env.step(key, env.reset(key, None)[0], 23, None)[1])()
+    assert env.action_spec.num_values == 100
+    assert np.flatnonzero(~seen.action_mask).tolist() == [23] and seen.board[2, 3] >= 0
 
 
 @pytest.mark.suites
