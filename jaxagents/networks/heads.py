@@ -302,7 +302,7 @@ class _Categorical:
         legal = jnp.broadcast_to(self.exists if mask is None else mask, q.shape)
         best = q == q.max(-1, keepdims=True)
         count, ties = (jnp.maximum(x.sum(-1, q.dtype, keepdims=True), 1) for x in (legal, best))
-        epsilon = spread(epsilon.astype(q.dtype), ties.shape)
+        epsilon = spread(jnp.asarray(epsilon, q.dtype), ties.shape)
         # The logits are those of the chances times `count`. The best keep a lead of one rounding
         # error, so that they are the mode even where epsilon is 1.
         lead = jnp.maximum(1 - epsilon, jnp.finfo(q.dtype).eps) * count / ties
@@ -330,11 +330,9 @@ class _Categorical:
         return jnp.log(total) - _weighted(logits, logits) / total
 
     def kl(self, logits: Any, theirs: Any) -> jax.Array:
-        (logits, total, idle), (theirs, their_total, other_idle) = map(_shifted, (logits, theirs))
-        gaps = jnp.where(other_idle[..., None], 0, logits - theirs)
-        return jnp.where(
-            idle | other_idle, 0, _weighted(logits, gaps) / total + jnp.log(their_total / total)
-        )
+        (p, p_total, p_idle), (q, q_total, q_idle) = _shifted(logits), _shifted(theirs)
+        mean_gap = _weighted(p, jnp.where(q_idle[..., None], 0, p - q)) / p_total
+        return jnp.where(p_idle | q_idle, 0, mean_gap + jnp.log(q_total / p_total))
 
     def _minimum(self, like: Any) -> jax.Array:
         dtype, ends = bounds.canonical(self.spec.dtype), (self.spec.minimum, self.spec.maximum)
@@ -371,7 +369,7 @@ class _Normal:
     def pick(self, parameters: Any, key: Any) -> Any:
         x, log_scale = parameters
         if key is not None:
-            x += jnp.exp(log_scale) * jax.random.normal(key, x.shape, x.dtype)
+            x = x + jnp.exp(log_scale) * jax.random.normal(key, x.shape, x.dtype)
         offset = jnp.full_like(x, self.radius) * (jnp.tanh(x) if self.squash else x)
         return clip(self.spec, jnp.full_like(x, self.centre) + offset), {"raw": x}
 
@@ -387,10 +385,10 @@ class _Normal:
 
     def entropy(self, parameters: Any, key: Any) -> jax.Array:
         each = parameters[1] + 0.5 * math.log(math.tau * math.e)
-        if self.squash:
-            _, draw = self.pick(parameters, as_key(key, "the key of a squashed entropy"))
-            each += _log_slope(draw["raw"])
-        return each
+        if not self.squash:
+            return each
+        _, draw = self.pick(parameters, as_key(key, "the key of a squashed entropy"))
+        return each + _log_slope(draw["raw"])
 
     def kl(self, parameters: Any, theirs: Any) -> jax.Array:
         """That of the normals, which `tanh` leaves as it is."""
