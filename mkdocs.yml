@@ -1,4 +1,5 @@
 site_name: jaxagents
+strict: true
 use_directory_urls: false  # So that the built pages also open as files.
 exclude_docs: "*.py"
 hooks: [docs/hooks.py]
@@ -75,6 +76,7 @@ nav:
       - reference/spec-modules.md
   - Project:
       - migrating.md
+      - scores.md
       - benchmarks.md
       - CHANGELOG.md
       - contributing.md

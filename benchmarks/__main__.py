@@ -19,7 +19,8 @@ NEEDS = {
     "host_jit": ["gymnasium"],
     "pool": ["envpool"],
     "mujoco_ppo": ["gymnasium", "mujoco", "imageio", "tqdm"],
-    "sac": ["gymnasium", "mujoco", "imageio", "tqdm", "matplotlib"],
+    "pqn": ["gymnax", "matplotlib", "tqdm"],
+    "successors": ["gymnax", "matplotlib", "tqdm"],
     "offline": ["minari", "h5py", "pyarrow", "PIL", "filelock"],
 }
 

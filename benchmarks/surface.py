@@ -22,10 +22,13 @@ from jaxagents import specs
 SIZES = {"small": (24, 6), "large": (192, 320)}
 SPEC = specs.BoundedTensorSpec((12,), np.float32, -3, 3)
 ACTIONS = specs.BoundedTensorSpec((), np.int32, 0, 11)
+HEAD = ja.ActionHead([specs.BoundedTensorSpec((2,), np.int32, 0, 4), specs.TensorSpec((2,))])
+GREEDY = ja.ActionHead(ACTIONS)
 STACK, SQUASH = ja.FrameStack(4), ja.BatchSquash(2)
 OWNERS = [ja, specs, ja.Steps, ja.Lanes, ja.PackedHistoryFeatures, ja.history.Episodes]
 OWNERS += [ja.RunningMoments, ja.EpisodeTracker, ja.ReturnScaler, ja.FrameStack, ja.BatchSquash]
 OWNERS += [ja.ReplayBuffer, ja.data.ReplaySample, ja.data.Transitions, ja.envs.Evaluation]
+OWNERS += [ja.ActionHead, ja.networks.Choice]
 # These are host only, read a field or a shape, or make a first state once. Collectors and
 # `HostReplay` have benchmarks of their own.
 NOT_TIMED = """
@@ -61,6 +64,9 @@ def inputs(length: int, width: int) -> SimpleNamespace:
         **{"now": now, "frames": STACK.init(now), "history": history, "lanes": lanes},
         **{"state": state, "tracker": tracker, "scaler": ja.ReturnScaler.init(width)},
         allowed=x[:-1] < x[:-1].max(-1, keepdims=True),
+        choice=HEAD(x[:-1]),
+        draw=HEAD(x[:-1]).sample(key)[1],
+        action=HEAD(x[:-1]).mode(),
         moments=ja.RunningMoments.init(x[0, 0]),
         episodes=tracker.update(steps)[1],
         evaluation=ja.envs.Evaluation(v, v, ended, None),
@@ -110,6 +116,15 @@ CALLS: dict[str, Callable[..., Any]] = {
     "vtrace": target(ja.vtrace, "values", "ratios"),
     "retrace": target(ja.retrace, "q_values", "ratios"),
     "successor_values": lambda steps, v: ja.successor_values(critic, steps, v),
+    "ActionHead": lambda x: HEAD(x, log_scale=-1.0),
+    "ActionHead, masked": lambda x, allowed: GREEDY(x, mask=allowed),
+    "ActionHead.epsilon_greedy": lambda x: GREEDY.epsilon_greedy(x, 0.1),
+    "ActionHead.draw_of": lambda action: HEAD.draw_of(action),
+    "Choice.sample": lambda choice, key: choice.sample(key),
+    "Choice.mode": lambda choice: choice.mode(),
+    "Choice.log_prob": lambda choice, draw: choice.log_prob(draw),
+    "Choice.entropy": lambda choice: choice.entropy(),
+    "Choice.kl": lambda choice: choice.kl(choice),
     "masked_mean": lambda x, valid: ja.masked_mean(x, valid),
     "standardize": lambda v, valid: ja.standardize(v, valid),
     "RunningMoments.update": lambda moments, x, valid: moments.update(x, valid),

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jaxagents._core.arrays import as_arrays, as_bounded, as_real, sum_dtype
 from jaxagents._core.checks import check_like, check_shape
 from jaxagents._core.draws import as_key
+from jaxagents._core.eager import jit
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.pytrees import STATIC, pytree
@@ -19,9 +20,6 @@ from jaxagents._core.rows import spread
 from jaxagents._core.types import ArrayLike, PyTree
 from jaxagents.specs import BoundedTensorSpec, bounds, clip, nests
 from jaxagents.specs.sampling import read_mask
-
-F = TypeVar("F")
-_compiled: Callable[[F], F] = jax.jit  # type: ignore[assignment]  # So a method keeps its types.
 
 
 @jax.tree_util.register_static
@@ -49,16 +47,17 @@ class ActionHead:
         ValueError: The nest is empty, `squash` meets an entry without two finite bounds, or a
             discrete leaf is too large: its entries times its most values are over 2**24.
 
-    >>> gear, pedal = BoundedTensorSpec((), int, 1, 3), BoundedTensorSpec((), float, 0, 10)
-    >>> head = ActionHead({"gear": gear, "pedal": pedal})
-    >>> head.size, head.num_scales
-    (4, 1)
-    >>> choice = head([0.0, 1.0, 2.0, 0.5], mask={"gear": [1, 1, 0], "pedal": None})
-    >>> jax.tree.map(lambda x: x.item(), choice.mode())
-    {'gear': 2, 'pedal': 7.5}
-    >>> action, draw = choice.sample(jax.random.key(0))
-    >>> choice.log_prob(draw).shape
-    ()
+    Examples:
+        >>> gear, pedal = BoundedTensorSpec((), int, 1, 3), BoundedTensorSpec((), float, 0, 10)
+        >>> head = ActionHead({"gear": gear, "pedal": pedal})
+        >>> head.size, head.num_scales
+        (4, 1)
+        >>> choice = head([0.0, 1.0, 2.0, 0.5], mask={"gear": [1, 1, 0], "pedal": None})
+        >>> jax.tree.map(lambda x: x.item(), choice.mode())
+        {'gear': 2, 'pedal': 7.5}
+        >>> action, draw = choice.sample(jax.random.key(0))
+        >>> choice.log_prob(draw).shape
+        ()
     """
 
     size: int
@@ -117,10 +116,11 @@ class ActionHead:
             ValueError: The spec has a continuous leaf, an argument has another shape, or a
                 concrete `epsilon` is outside [0, 1].
 
-        >>> head = ActionHead(BoundedTensorSpec((), int, 0, 3))
-        >>> choice = head.epsilon_greedy([5.0, 5.0, 1.0, 9.0], 0.3, mask=[1, 1, 1, 0])
-        >>> [round(math.exp(choice.log_prob(action)), 2) for action in range(4)]
-        [0.45, 0.45, 0.1, 0.0]
+        Examples:
+            >>> head = ActionHead(BoundedTensorSpec((), int, 0, 3))
+            >>> choice = head.epsilon_greedy([5.0, 5.0, 1.0, 9.0], 0.3, mask=[1, 1, 1, 0])
+            >>> [round(math.exp(choice.log_prob(action)), 2) for action in range(4)]
+            [0.45, 0.45, 0.1, 0.0]
         """
         if any(isinstance(leaf, _Normal) for leaf in self._leaves):
             raise ValueError(mistake("epsilon_greedy", "a discrete action_spec", self._spec))
@@ -136,13 +136,14 @@ class ActionHead:
         Args:
             action: Nested like the spec, with any batch axes.
 
-        >>> head = ActionHead(BoundedTensorSpec((), float, 0, 8), squash=True)
-        >>> jnp.isfinite(head(jnp.zeros((2, 1))).log_prob(head.draw_of([4.0, 8.0]))).tolist()
-        [True, True]
+        Examples:
+            >>> head = ActionHead(BoundedTensorSpec((), float, 0, 8), squash=True)
+            >>> jnp.isfinite(head(jnp.zeros((2, 1))).log_prob(head.draw_of([4.0, 8.0]))).tolist()
+            [True, True]
         """
         return self._draw_of(as_arrays(action, "action"))
 
-    @_compiled
+    @jit
     def _choice(self, outputs: Any, log_scale: Any, mask: PyTree) -> "Choice":
         parts, shape = self._split(outputs, "outputs", mask), (*outputs.shape[:-1], self.num_scales)
         try:
@@ -153,14 +154,14 @@ class ActionHead:
         pairs = zip(parts, _cut(log_scale, [x.num_scales for x in self._leaves]), strict=True)
         return Choice(self, [leaf.parameters(x, legal, scale) for (leaf, x, legal), scale in pairs])
 
-    @_compiled
+    @jit
     def _greedy(self, q_values: Any, epsilon: Any, mask: PyTree) -> "Choice":
         parts = self._split(q_values, "q_values", mask)
         if jnp.ndim(epsilon):
             check_shape(epsilon, "epsilon", q_values.shape[:-1], "the rows of q_values")
         return Choice(self, [leaf.greedy(x, legal, epsilon) for leaf, x, legal in parts])
 
-    @_compiled
+    @jit
     def _draw_of(self, action: PyTree) -> PyTree:
         pairs = zip(self._leaves, nests.beside(self._spec, action, "action"), strict=True)
         nests.at_path("action", nests.outer_rank, self._spec, action)  # Checks the shapes.
@@ -174,7 +175,7 @@ class ActionHead:
         outputs = outputs.astype(sum_dtype(outputs))
         for flags in jax.tree.leaves(mask):
             outputs = spoil(not_flags(flags), outputs)
-        masks = read_mask(self._spec, mask, check=False, fill=False)
+        masks = read_mask(self._spec, mask, check=False)
         masks = nests.beside(self._spec, masks, "mask")
         for path, spec, x in masks:
             if np.ndim(x) > len(spec.shape) + 1:
@@ -195,16 +196,17 @@ class Choice:
     Each figure is `[...]`, summed over the entries. Densities are in the head's units. A choice is
     a pytree whose arrays all lead with `[...]`, so it can be kept in the extras, and sliced.
 
-    >>> head = ActionHead(BoundedTensorSpec((2,), int, 0, 1))
-    >>> even, forced = head(jnp.zeros(4)), head(jnp.zeros(4), mask=[[1, 0], [1, 1]])
-    >>> [round(x.item() / math.log(2), 3) for x in (even.entropy(), forced.kl(even))]
-    [2.0, 1.0]
+    Examples:
+        >>> head = ActionHead(BoundedTensorSpec((2,), int, 0, 1))
+        >>> even, forced = head(jnp.zeros(4)), head(jnp.zeros(4), mask=[[1, 0], [1, 1]])
+        >>> [round(x.item() / math.log(2), 3) for x in (even.entropy(), forced.kl(even))]
+        [2.0, 1.0]
     """
 
     _head: ActionHead = dataclasses.field(metadata=STATIC)
     _parameters: list[Any]
 
-    @_compiled
+    @jit
     def sample(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """`(action, draw)` for every row. A policy may end `return params, *choice.sample(key)`.
 
@@ -214,7 +216,7 @@ class Choice:
         actions, draws = map(self._head._nest.unflatten, zip(*pairs, strict=True))
         return actions, draws
 
-    @_compiled
+    @jit
     def mode(self) -> PyTree:
         """The action of the likeliest draw: each entry's first best value, or its mean's action."""
         return self._head._nest.unflatten(leaf.pick(x, None)[0] for leaf, x in self._beside())
@@ -235,7 +237,7 @@ class Choice:
         """
         return self._log_prob(as_arrays(draw, "draw"))
 
-    @_compiled
+    @jit
     def entropy(self, key: jax.Array | None = None) -> jax.Array:
         """`-E[log_prob(draw)]`. It is exact, and needs no key, unless entries are squashed.
 
@@ -247,7 +249,7 @@ class Choice:
         keys = [None] * len(self._parameters) if key is None else self._keys(key)
         return self._sum(leaf.entropy(x, key) for leaf, x, key in self._beside(keys))
 
-    @_compiled
+    @jit
     def kl(self, other: "Choice") -> jax.Array:
         """`E[self.log_prob(draw) - other.log_prob(draw)]` over this choice's draws, exactly.
 
@@ -259,7 +261,7 @@ class Choice:
         check_like(other, "other", self, "this choice")
         return self._sum(leaf.kl(x, theirs) for leaf, x, theirs in self._beside(other._parameters))
 
-    @_compiled
+    @jit
     def _log_prob(self, draw: PyTree) -> jax.Array:
         parts = self._beside(nests.beside(self._head._spec, draw, "draw"))
         return self._sum(leaf.log_prob(x, own, path) for leaf, x, (path, _, own) in parts)

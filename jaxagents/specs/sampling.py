@@ -95,7 +95,7 @@ def sample_masked(spec: PyTree, mask: PyTree, seed: Seed, *, check: bool = True)
         >>> specs.sample_masked(spec, np.array([[0, 1, 0, 0], [0, 0, 0, 1]]), seed=0).tolist()
         [1, 3]
     """
-    keys, masks = _keys(seed, spec), read_mask(spec, mask, check=check, fill=False)
+    keys, masks = _keys(seed, spec), read_mask(spec, mask, check=check)
     masked = [leaf for leaf in nests.beside(spec, masks, "mask") if leaf[2] is not None]
 
     def draw(path: str, leaf: Any, allowed: Any) -> jax.Array:
@@ -122,31 +122,26 @@ def _one_allowed(key: jax.Array, allowed: Array, low: Array) -> jax.Array:
     return column + jnp.broadcast_to(low, column.shape)
 
 
-def read_mask(spec: PyTree, mask: PyTree, *, check: bool = True, fill: bool = True) -> PyTree:
+def read_mask(spec: PyTree, mask: PyTree, *, check: bool = True) -> PyTree:
     """Any mask that `sample_masked` takes, as `[..., *leaf.shape, most values]` booleans a leaf.
 
     An element's surplus columns are False. A row may allow nothing. The result is nested like
-    `spec`, with None for a leaf that is not of bounded integers, and is NumPy unless it is traced.
+    `spec`, with None for a leaf that has no mask, and is NumPy unless it is traced.
 
     Args:
         check: Refuses a traced number other than 0 and 1, by a host callback. Booleans need none.
-        fill: A discrete leaf with no mask allows every value, and has no batch axes. With False,
-            it gives None.
     """
     fix = "Pass flags, such as `probabilities > 0` or `jnp.isfinite(logits)`."
     convert = functools.partial(checked_flags, fix=fix) if check else as_flags
 
     def read(path: str, leaf: Any, given: Any) -> Array | None:
-        discrete = is_bounded(leaf) and is_discrete(leaf)
-        if given is None and not (discrete and fill):
+        if given is None:
             return None
-        if not discrete:
+        if not (is_bounded(leaf) and is_discrete(leaf)):
             fix = "Only discrete actions can be masked: give None as the mask of any other."
             raise ValueError(mistake(f"the spec of {path}", "bounded integers", leaf, fix))
         spans = bounds.spans(leaf.minimum, leaf.maximum)
         width = int(spans.max(initial=0)) + 1
-        if given is None:
-            given = np.ones((*nests.array_shape(leaf, (), path), width), bool)
         flags = _joined(given, path, leaf, width, convert)
         exists = np.arange(width) <= spans[..., None].astype(np.int64)
         return flags & bounds.with_rank(exists, flags.ndim)

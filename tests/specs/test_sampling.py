@@ -271,10 +271,10 @@ def test_every_form_of_a_mask_reads_as_the_same_booleans():
     rows = [[False, True, False], [False, False, False]]
     for keys in ([0, 1], [0, 0, 0]), ((0, 1, 1), (0, 0, 0)), np.float32([[0, 1, 1], [0, 0, 0]]):
         mask = {"aim": None, "free": (None,), "keys": keys}
-        expected = {"aim": None, "free": (np.bool([[1, 1, 0], [1, 1, 1]]),), "keys": np.array(rows)}
+        expected = {"aim": None, "free": (None,), "keys": np.array(rows)}
         chex.assert_trees_all_equal(read_mask(MIXED, mask), expected, strict=True)
         chex.assert_trees_all_equal(jax.jit(read_mask)(MIXED, mask), expected)
-    assert read_mask(MIXED, None)["keys"].sum() == 5
+    assert read_mask(MIXED, None)["keys"] is None
     closed_over = jnp.array([0, 1]), jnp.zeros(3)
     assert jax.jit(lambda: read_mask(MIXED["keys"], closed_over))().tolist() == rows
 
