@@ -6,7 +6,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -161,34 +161,6 @@ class Programs(Generic[Compiled]):
             cause = f"{changed} keeps changing" if changed else "it is made anew each time"
             once = "" if changed else "Make it once, outside the loop. "
             warn(f"{self.name} is compiled again and again, since {cause}. {once}{self.fix}")
-
-
-class Steady:
-    """Stands for a function, as a static argument, for as long as the values that it names stay.
-
-    It is for a call that needs no compiling, but is quicker for it when the function comes again.
-    """
-
-    _known: ClassVar[weakref.WeakKeyDictionary[Any, "Steady"]] = weakref.WeakKeyDictionary()
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = weakref.ref(function)
-        self._snapshot = Snapshot(Walk(function, "function", (), set(), set()))
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function()(*args)  # type: ignore[misc]
-
-    @classmethod
-    def of(cls, function: Any) -> "Steady | None":
-        """None unless a plain function was here before, and has neither changed nor drawn since."""
-        if inspect.ismethod(function) or not inspect.isfunction(inspect.unwrap(function)):
-            return None
-        if known := cls._known.get(function):
-            snapshot = known._snapshot
-            if not (snapshot.changed(function) or snapshot.draws):
-                return known
-        cls._known[function] = cls(function)
-        return None
 
 
 def _equals_its_copies(function: Any) -> bool:

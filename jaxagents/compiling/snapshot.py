@@ -30,7 +30,6 @@ class Snapshot:
 
     Attributes:
         held_variables: The paths of the NNX variables in its `self`, or in a partial's arguments.
-        draws: Whether it names a random generator, or an iterator to read.
         may_log: Whether a callback of the function's may add to a list while its program runs.
     """
 
@@ -48,7 +47,6 @@ class Snapshot:
             if isinstance(x, GENERATORS) or not calls_back  # A callback may read an iterator.
         ]
         self.held_variables = [x.path for _, x in nodes if x.is_bound and _has_weights(x.value)]
-        self.draws = bool(self._sources)
         self.may_log = calls_back and bool(self._sizes)
 
     def changed(self, function: Any) -> str | None:

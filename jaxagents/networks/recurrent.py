@@ -1,9 +1,8 @@
 """Running a recurrent cell along time, across resets and padding."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +12,10 @@ from jaxagents._core.arrays import as_arrays
 from jaxagents._core.checks import check_leading, check_like, check_shape, same_structure
 from jaxagents._core.devices import first_row, scan
 from jaxagents._core.draws import is_key
-from jaxagents._core.eager import F, compiled
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, checked_flags, holds_nan, not_flags, spoil
 from jaxagents._core.rows import mask, where
 from jaxagents._core.types import ArrayLike, PyTree
-from jaxagents._core.unstable import is_tracing
-from jaxagents.compiling.programs import Steady
 from jaxagents.history import PackedHistoryFeatures
 from jaxagents.history.fields import as_columns
 from jaxagents.history.lanes import fit_into_lanes
@@ -30,24 +26,6 @@ Output = TypeVar("Output")
 Cell = Callable[[PyTree, PyTree], tuple[Carry, Output]]
 
 
-def _compiled_for_its_cell(*static: str, **checks: Any) -> Callable[[F], F]:
-    """An eager scan would be compiled at every call. A cell that comes again is compiled once."""
-
-    def decorate(function: F) -> F:
-        program = compiled("cell", *static, carry=as_arrays, initial_carry=as_arrays, **checks)
-        quick = program(function)
-
-        @functools.wraps(function)
-        def call(cell: Any, *args: Any, **kwargs: Any) -> Any:
-            steady = None if is_tracing() else Steady.of(cell)
-            return quick(steady, *args, **kwargs) if steady else function(cell, *args, **kwargs)
-
-        return cast(F, call)
-
-    return decorate
-
-
-@_compiled_for_its_cell()
 def unroll(
     cell: Cell[Carry, Output],
     carry: PyTree,
@@ -62,9 +40,8 @@ def unroll(
         carry = initial_carry, in the lanes where is_first[t]
         carry, outputs[t] = cell(carry, inputs[t]), in the lanes where valid[t]
 
-    Outside `jit`, a plain function that comes again as the cell is compiled once, and again when a
-    value that it names changes. A module, a method or a new function is traced at every call, so in
-    a loop, `jit` the caller.
+    Outside `jit` it is compiled at every call, so that the cell reads each value as it is now. In a
+    loop, `jit` the caller.
 
     Under a trace, a flag that is neither 0 nor 1 gives NaN. If the carry or the outputs are not all
     floats, it raises through a host callback instead. Boolean flags need neither check.
@@ -100,7 +77,6 @@ def unroll(
     return _scan(cell, carry, {"inputs": inputs}, is_first, initial_carry, valid)
 
 
-@_compiled_for_its_cell()
 def unroll_successors(
     cell: Cell[Carry, Output],
     carry: PyTree,
@@ -138,8 +114,6 @@ def unroll_successors(
     return carry, outputs, next_outputs
 
 
-# Whether the episodes fit in lanes of a given length depends on their values.
-@_compiled_for_its_cell("check", "num_lanes", length=lambda *_: NotImplemented)
 def unroll_packed(
     cell: Cell[Carry, Output],
     initial_carry: PyTree,

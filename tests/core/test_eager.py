@@ -1,7 +1,7 @@
 """An eager call runs as one program, and nothing else about it changes."""
 
+import contextvars
 import inspect
-import types
 
 import chex
 import jax
@@ -89,25 +89,12 @@ def test_refilling_a_numpy_argument_changes_no_result(name):
             chex.assert_trees_all_equal(x, due)
 
 
-def test_an_eager_unroll_is_compiled_once_and_follows_what_its_cell_names(caplog):
-    settings = types.SimpleNamespace(gain=1.0)
+def test_an_eager_unroll_never_acts_on_an_old_value():
+    gain = contextvars.ContextVar("gain")  # No name in the cell leads to its number.
 
     def cell(carry, x):
-        return (carry + settings.gain * x,) * 2
+        return (carry + gain.get() * x,) * 2
 
-    def total():
-        return float(ja.unroll(cell, jnp.zeros(3), X)[0].sum())
-
-    assert [total() for _ in range(2)] == [66, 66]
-    assert compilations(caplog, total) == 0
-    settings.gain = 2.0
-    assert [total() for _ in range(3)] == [132] * 3
-
-
-def test_an_eager_unroll_draws_anew_at_each_call():
-    rng = np.random.default_rng(0)
-
-    def cell(carry, x):
-        return (carry + rng.random(),) * 2
-
-    assert len({float(ja.unroll(cell, jnp.zeros(3), X)[0][0]) for _ in range(4)}) == 4
+    for value in (1.0, 1.0, 2.0):
+        gain.set(value)
+        assert ja.unroll(cell, jnp.zeros(3), X)[0].sum() == value * X.sum()
