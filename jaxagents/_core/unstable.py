@@ -5,6 +5,7 @@ the feature that needs it, but neither `import jaxagents` nor a target on one de
 """
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -19,7 +20,7 @@ from jaxagents._core.errors import is_traced
 from jaxagents._core.types import PyTree
 
 _HASH = 20  # What making a random number costs, in plain operations.
-_constant = jax.jit(lambda: 0)
+_constant, _same = jax.jit(lambda: 0), jax.jit(lambda x: x)
 # Made at import, since a new context empties JAX's caches: all would be compiled a second time.
 _VERSION = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
 
@@ -69,6 +70,22 @@ def traces_of(version: Hashable) -> AbstractContextManager[Any]:
     if _VERSION is None:
         raise ImportError(f"This needs jax.make_user_context, which JAX {jax.__version__} lacks.")
     return _VERSION(version)
+
+
+def forget_narrowed(array: np.ndarray) -> None:
+    """Has JAX read a 64-bit array anew, after it was edited in place.
+
+    JAX goes on using its 32-bit copy for as long as any program holds that. Usually this is only a
+    program that was just replaced. If it is not, all must be compiled again.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return
+    for forget in (gc.collect, jax.clear_caches):
+        with outside_any_trace(), np.errstate(over="ignore"):
+            if np.asarray(_same(array)).tobytes() == array.astype(dtype).tobytes():
+                return
+        forget()
 
 
 def in_shard_map() -> bool:

@@ -13,7 +13,7 @@ import functools
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from itertools import accumulate, product
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
@@ -41,6 +41,9 @@ _LONG = 32  # A longer container of plain values is compared at once, and not it
 # What Python or Flax reads of an object, though no code of the user's names it.
 _IMPLICIT = {"__call__", "__getitem__", "__iter__", "__len__", "__next__", "__getattr__"}
 _IMPLICIT |= {"__wrapped__", "fget", "func", "setup", "layers"}
+# The methods that an operator or a conversion calls.
+_OPERATORS = {x for x in {*dir(int), *dir(set)} - set(dir(object)) if x.startswith("__")}
+_OPERATORS |= {"__matmul__", "__rmatmul__", "__array__", "__jax_array__"}
 # Code with one of these may read every attribute of an object, or every entry of a mapping.
 _ALL_ATTRIBUTES = {"vars", "__dict__", "dir", "fields", "asdict", "astuple", "model_dump"}
 _ALL_ENTRIES = _ALL_ATTRIBUTES | {"items", "values", "keys", "format"}
@@ -258,9 +261,8 @@ class Walk:
 
         names = self._named(bases, held)
         # JAX and Flax read all of a pytree, whatever the user's code names.
-        if (is_own and self.words & _ALL_ATTRIBUTES) or (
-            not in_part and (is_nnx(value) or (bases and is_tree))
-        ):
+        may_change = is_nnx(value) or (is_tree and (bases or isinstance(value, MutableMapping)))
+        if (is_own and self.words & _ALL_ATTRIBUTES) or (may_change and not in_part):
             names |= {name for name in held if not name.startswith("_pytree__")}
         # Neither a user's property nor one of ours is run, since it might change something.
         if is_own or inspect.ismodule(value) or package_of(cls) == "jaxagents":
@@ -285,7 +287,8 @@ class Walk:
 
     def _members(self, cls: type, path: str, is_called: bool) -> Iterator[Node]:
         """A method that a subclass overrides is taken too, since `super` may call it."""
-        names = self._named([], {}) | ({"__init__", "__post_init__"} if is_called else set())
+        names = self._named([], {}) | _OPERATORS
+        names |= {"__init__", "__post_init__"} if is_called else set()
         for base in self._users_bases(cls):
             for name in sorted(names & vars(base).keys()):
                 yield Node(f"{path}.{name}", lambda _, b=base, name=name: vars(b)[name], name)

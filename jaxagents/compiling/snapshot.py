@@ -18,11 +18,13 @@ import jax
 import numpy as np
 
 from jaxagents._core.optional import is_nnx_type
+from jaxagents._core.unstable import forget_narrowed
 from jaxagents.compiling.names import GENERATORS, Node, Walk, attempt
 
 _CALLBACKS = {"callback", "io_callback", "pure_callback"}
 _GROWING = {"append", "appendleft", "extend", "add"}
 _LOGS = (list, collections.deque, set)
+_checksums: dict[int, tuple[Any, ...]] = {}  # By id, of each live array when it was last recorded.
 
 
 class Snapshot:
@@ -97,12 +99,23 @@ def _test_for(node: Node) -> Callable[[Any, list[Any]], bool]:
         kept = copy.deepcopy(value) if node.same_if == "value" else value
         return lambda now, _: now is kept or (type(now) is cls and now == kept)
     if can_be_edited(value):
-        total = checksum(value)
+        total = _recorded_checksum(value)
         return lambda now, _: type(now) is cls and checksum(now) == total
     if not cls.__weakrefoffset__:
         return lambda now, _: now is value
     reference = weakref.ref(value)
     return lambda now, _: now is reference() and now is not None
+
+
+def _recorded_checksum(array: np.ndarray) -> tuple[Any, ...]:
+    """If the array was edited since any snapshot saw it, JAX is made to read it anew."""
+    total = checksum(array)
+    if id(array) not in _checksums:
+        weakref.finalize(array, _checksums.pop, id(array), None)
+    elif _checksums[id(array)] != total and array.dtype.kind in "fiuc":
+        forget_narrowed(array)
+    _checksums[id(array)] = total
+    return total
 
 
 def checksum(array: np.ndarray) -> tuple[Any, ...]:

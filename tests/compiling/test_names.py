@@ -165,6 +165,24 @@ def in_weights_that_a_library_reads():
     return lambda: variables["gain"]["x"] * nn.Dense(1).apply(variables, jnp.ones(1))[0], change
 
 
+def in_an_nnx_state():
+    nnx = import_nnx()
+    graph, state = nnx.split(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    change = functools.partial(state["bias"].set_value, jnp.ones(1))
+    return lambda: nnx.merge(graph, state)(jnp.zeros(1))[0], change
+
+
+def through_an_operator():
+    class Schedule:
+        rate = 1.0
+
+        def __rmul__(self, other):
+            return other * self.rate
+
+    schedule = Schedule()
+    return changing(schedule, lambda: 3 * schedule)
+
+
 def in_code_that_is_replaced():
     def read():
         return 1.0
@@ -200,6 +218,8 @@ def in_a_method_that_is_replaced():
         in_a_long_list,
         under_a_view_that_cannot_be_written,
         in_weights_that_a_library_reads,
+        in_an_nnx_state,
+        through_an_operator,
         in_code_that_is_replaced,
         in_a_method_that_is_replaced,
     ],
@@ -210,6 +230,28 @@ def test_a_change_is_noticed(case, run):
     assert [call() for call in calls] == [first] * 2
     change()
     assert read() != first and [call() for call in calls] == [read()] * 2
+
+
+@pytest.mark.slow  # It empties JAX's caches.
+@pytest.mark.lenient
+@pytest.mark.filterwarnings("ignore:policy is compiled again")
+@pytest.mark.parametrize("programs", [1, 2])
+def test_a_64_bit_array_that_is_edited_is_current(programs, run):
+    weights, other = np.ones(1), jax.jit(lambda x: x + 1)
+    calls = [as_policy(lambda: jnp.ones(1) * weights, run) for _ in range(programs)]
+    for weights[0] in (1.0, 2.0, 3.0):
+        other(0)
+        assert [call() for call in calls] == [weights[0]] * programs
+        assert other._cache_size() == 1 or programs > 1
+
+
+@pytest.mark.slow
+@pytest.mark.lenient
+def test_a_new_policy_reads_an_edited_64_bit_array_anew(run):
+    weights, calls = np.ones(1), []
+    for weights[0] in (1.0, 2.0):
+        calls.append(as_policy(lambda: jnp.ones(1) * weights, run))
+        assert calls[-1]() == weights[0]
 
 
 def test_a_module_that_is_imported_inside_is_followed(monkeypatch):
