@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxagents._core.arrays import as_array, as_bounded, as_real, namespace, sum_dtype
 from jaxagents._core.checks import check_leading, check_shape, same_structure
-from jaxagents._core.eager import compiled
+from jaxagents._core.eager import as_given, compiled
 from jaxagents._core.errors import mistake, named_leaves
 from jaxagents._core.flags import as_flags, not_flags, spoil
 from jaxagents._core.pytrees import pytree
@@ -47,7 +47,7 @@ def masked_mean(x: PyTree, valid: ArrayLike, *, axis_name: Hashable = None) -> P
     return _mean(mask(valid, x), valid, valid.ndim, axis_name)
 
 
-@compiled("axis_name")
+@compiled("axis_name", epsilon=as_given)
 def standardize(
     x: PyTree, valid: ArrayLike, *, epsilon: float = 1e-8, axis_name: Hashable = None
 ) -> PyTree:
@@ -274,7 +274,7 @@ class RunningMoments:
         mean, _, variance = _batch_moments(spoil(not_flags(valid), x), flags, rank, axis_name)
         return _merged(old, _total(jnp.asarray(flags, np.int32), rank, axis_name), mean, variance)
 
-    @compiled(clip=as_clip)
+    @compiled(epsilon=as_given, clip=as_clip)
     def normalize(self, x: PyTree, *, epsilon: float = 1e-8, clip: float | None = None) -> PyTree:
         """Standardises `x` by these moments, and leaves them as they are.
 

@@ -16,7 +16,7 @@ from jaxagents._core import runs
 from jaxagents._core.arrays import as_array, as_arrays, namespace, to_jax
 from jaxagents._core.checks import check_leading, check_like
 from jaxagents._core.chunks import build
-from jaxagents._core.eager import compiled
+from jaxagents._core.eager import as_given, compiled
 from jaxagents._core.errors import is_traced, mistake, require_concrete, static_int
 from jaxagents._core.pytrees import pytree
 from jaxagents._core.rows import mask, spread, where
@@ -445,8 +445,9 @@ class Steps:
 
     def __str__(self) -> str:
         """The shapes, and a line a lane that shows where episodes start and end."""
-        is_over_time = hasattr(self.terminated, "__array__") and len(self.shape) in (1, 2)
-        if is_traced(self) or not is_over_time:
+        flags = jax.tree.leaves([vars(self)[name] for name in Flags._fields])
+        are_flags = all(hasattr(x, "__array__") and x.dtype == bool for x in flags)
+        if is_traced(self) or not are_flags or len(self.shape) not in (1, 2):
             return repr(self)
         lanes = with_lane_axis(from_fields(jax.device_get(flags_of(self)._asdict())))
         picture = looking.picture(flags_of(lanes).with_is_first())
@@ -576,7 +577,7 @@ def _derived_is_first(flags: Flags) -> Any:
     return flags.with_is_first().is_first
 
 
-@compiled("size", keeps_numpy=True)
+@compiled("size", keeps_numpy=True, start=as_given)
 def _take_time(steps: Steps, start: Any, size: int) -> Steps:
     """A `start` that is traced lets one program serve every slice of this size."""
 

@@ -55,6 +55,29 @@ def test_wrong_values_are_still_refused(convert):
         ja.minibatches(jax.random.key(0), np.array([2**40, 1]), 2)
 
 
+def test_a_python_number_is_read_as_an_array_would_be():
+    with jax.enable_x64(True):
+        assert ja.RunningMoments.init(np.zeros(())).update(1e8 + 0.1).mean == 1e8 + 0.1
+    for number in (1e39, 2**31):
+        with pytest.raises(ValueError, match="32"):
+            ja.RunningMoments.init(0.0).update(number)
+
+
+def test_what_jit_cannot_take_still_works():
+    tree, key = ({"x": X}, X.T), jax.random.key(0)
+    found = ja.minibatches(key, tree, 2, axis=({"x": 0}, 1))
+    chex.assert_trees_all_equal(found, ja.minibatches(key, tree, 2, axis=(0, 1)))
+
+
+def test_a_mistake_is_told_as_it_was_made():
+    with pytest.raises(TypeError, match="found 7"):
+        ja.minibatches(7, X, 2)
+    with pytest.raises(TypeError, match="found ndarray"):
+        ja.EpisodeTracker.init(3).update(X)
+    with pytest.raises(TypeError, match="2 positional arguments"):  # As it would be under jit.
+        ja.standardize(X, VALID, 1e-3)
+
+
 def test_numpy_steps_stay_numpy():
     steps = ja.Steps.from_flat(X, None, reward=X[:, 0], terminated=~VALID, host=True)
     for result in (steps[1:3], steps.with_successors()):

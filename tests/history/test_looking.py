@@ -57,3 +57,9 @@ def test_they_are_host_only():
     for look in (ja.Steps.table, lambda steps: steps.episode(0)):
         with pytest.raises(TypeError, match="host only"):
             jax.eval_shape(look, STEPS)
+
+
+@pytest.mark.parametrize("change", [np.mean, lambda x: x.mean(1), np.int8])
+def test_steps_whose_flags_were_made_numbers_still_print(change):
+    steps = jax.tree.map(change, STEPS.replace(extras=None))
+    assert str(steps) == repr(steps)
