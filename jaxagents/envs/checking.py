@@ -92,7 +92,8 @@ def _play_at_random(spec: PyTree, _: None, timestep: TimeStep, key: jax.Array) -
         action = specs.sample_spec_nest(spec, key, lanes)
     elif _is_joint(spec, mask):
         flat = jax.random.categorical(key, jnp.where(mask, 0.0, -jnp.inf).reshape(*lanes, -1))
-        action = jnp.stack(jnp.unravel_index(flat, mask.shape[1:]), -1).astype(spec.dtype)
+        action = jnp.stack(jnp.unravel_index(flat, mask.shape[1:]), -1)
+        action = (action + jnp.full_like(action, spec.minimum)).astype(spec.dtype)
     else:
         action = specs.sample_masked(spec, mask, key, check=False)
 
@@ -106,9 +107,13 @@ def _play_at_random(spec: PyTree, _: None, timestep: TimeStep, key: jax.Array) -
 
 
 def _is_joint(spec: PyTree, mask: Any) -> bool:
-    """Whether there is a flag for each combination of entries, as in some of Jumanji's games."""
+    """Whether there is a flag for each combination of entries, as in some of Jumanji's games.
+
+    For two entries of 2 and n values, that is also the shape of the usual mask, which comes first.
+    """
     is_vector = specs.is_bounded(spec) and specs.is_discrete(spec) and len(spec.shape) == 1
-    return is_vector and getattr(mask, "shape", ())[1:] == tuple(spec.num_values)
+    shape = getattr(mask, "shape", ())[1:]
+    return is_vector and shape == tuple(spec.num_values) and shape != (len(shape), max(shape))
 
 
 def _require_declared(declared: PyTree, steps: Steps, name: str) -> None:

@@ -106,7 +106,7 @@ class ActionHead:
 
         Args:
             q_values: `[..., size]`, laid out as logits are. They get no gradient.
-            epsilon: One number, or one for each row: `[...]`.
+            epsilon: One number, or one for each row: `[...]`. A traced one is clipped to [0, 1].
             mask: As for calling the head.
 
         Returns:
@@ -304,7 +304,8 @@ class _Categorical:
         legal = jnp.broadcast_to(self.exists if mask is None else mask, q.shape)
         best = q == q.max(-1, keepdims=True)
         count, ties = (jnp.maximum(x.sum(-1, q.dtype, keepdims=True), 1) for x in (legal, best))
-        epsilon = spread(jnp.asarray(epsilon, q.dtype), ties.shape)
+        # A traced schedule may run past zero, and a NaN logit would be drawn every time.
+        epsilon = spread(jnp.asarray(epsilon, q.dtype).clip(0, 1), ties.shape)
         # The logits are those of the chances times `count`. The best keep a lead of one rounding
         # error, so that they are the mode even where epsilon is 1.
         lead = jnp.maximum(1 - epsilon, jnp.finfo(q.dtype).eps) * count / ties

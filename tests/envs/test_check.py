@@ -56,6 +56,22 @@ def never(*_):
     return False
 
 
+@pytest.mark.parametrize(
+    ("maximum", "mask", "legal"),
+    [
+        ([2, 3], [[0, 1, 0], [1, 0, 0]], [2, 1]),  # A row for each entry.
+        ([3, 2], [[0, 0], [0, 0], [0, 1]], [3, 2]),  # A flag for each combination.
+    ],
+)
+def test_actions_keep_to_the_mask_of_two_entries(maximum, mask, legal):
+    def begin(key, params):
+        return 0, {"noise": jax.random.uniform(key), "action_mask": jnp.array(mask, bool)}
+
+    spec = ja.specs.BoundedTensorSpec((2,), np.int32, 1, maximum)
+    env = ja.envs.Env(begin, lambda key, *_: (*begin(key, None), 0.0, True, False, {}), spec)
+    assert (ja.envs.check(env, num_steps=4).action == np.array(legal)).all()
+
+
 def test_a_sound_environment_gets_no_word_and_legal_actions():
     steps = ja.envs.check(SOUND, num_steps=40)
     assert steps.shape == (40, 8) and set(np.unique(steps.action)) == {1, 2}

@@ -449,3 +449,8 @@ X = np.zeros((3, 4))
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_traced_epsilon_that_decays_past_zero_acts_greedily():
+    choice = jax.jit(ja.ActionHead(GEAR).epsilon_greedy)(jnp.array([0.0, 1, 5, 2]), -1e-7)
+    assert choice.sample(KEY)[0] == choice.mode() == 1
