@@ -2,13 +2,14 @@ import itertools
 import pickle
 from collections import OrderedDict
 from operator import itemgetter
+from statistics import NormalDist
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from jax.scipy.stats import chi2
 
 import jaxagents as ja
 from jaxagents import specs
@@ -57,7 +58,12 @@ def figures(choice, other):
 def assert_chi_square(values, due):
     counts, due = np.bincount(np.ravel(values), minlength=len(due)), np.asarray(due)
     assert not counts[due == 0].any()
-    assert stats.chisquare(counts[due > 0], due[due > 0] / due.sum() * counts.sum()).pvalue > 1e-3
+    counts, due = counts[due > 0], due[due > 0] / due.sum() * counts.sum()
+    assert chi2.sf(((counts - due) ** 2 / due).sum(), len(due) - 1.0) > 1e-3
+
+
+def divergence(p, q):
+    return sum(a * np.log(a / b) for a, b in zip(p, q, strict=True) if a)
 
 
 @pytest.mark.parametrize("squash", [False, True])
@@ -84,12 +90,14 @@ def test_a_nest_agrees_with_float64_formulas(squash, x64):
 
         slope = np.log(1 - np.tanh(np.float64(x)) ** 2).sum() * squash
         due = sum(np.log(p[i]) for p, i in zip(ours, columns, strict=True))
-        close(log_prob[row], due + stats.norm.logpdf(x, mean, scale).sum() - slope, tolerance)
-        due = sum(map(stats.entropy, ours)) + stats.norm.entropy(mean, scale).sum()
+        due += np.log([NormalDist(mean[i], scale[i]).pdf(float(x[i])) for i in range(2)]).sum()
+        close(log_prob[row], due - slope, tolerance)
+        due = -sum(divergence(p, np.ones_like(p)) for p in ours)
+        due += np.log(2 * np.pi * np.e * scale**2).sum() / 2
         close(entropy[row], due + slope, tolerance)
         spread, shift = np.exp(their_scale[row]), mean - theirs[row, 18:]
         due = np.log(spread / scale) + (scale**2 + shift**2) / (2 * spread**2) - 0.5
-        close(kl[row], due.sum() + sum(map(stats.entropy, ours, others)), tolerance)
+        close(kl[row], due.sum() + sum(map(divergence, ours, others)), tolerance)
 
 
 @pytest.mark.lenient
@@ -132,7 +140,7 @@ def test_entries_are_drawn_by_their_chances_and_independently():
     values = np.column_stack([x.reshape(DRAWS, -1) for x in (action["gear"], *action["more"])])
     columns = list((values - [low for _, low, _ in ENTRIES]).T)
     for noise in ((draw["stick"]["raw"] - outputs[0, 18:]) / np.exp([0, -1])).T:
-        columns.append((4 * special.ndtr(noise)).astype(int))  # Its quartile.
+        columns.append(np.searchsorted(NormalDist().quantiles(4), noise))  # Its quartile.
         due.append(np.full(4, 0.25))
     for (x, p), (y, q) in itertools.combinations(zip(columns, due, strict=True), 2):
         if np.count_nonzero(joint := np.outer(p, q).ravel()) > 1:
@@ -295,7 +303,7 @@ def test_the_last_logit_is_the_maximum_in_any_dtype(spec):
 def test_bfloat16_outputs_are_summed_in_float32():
     head = ja.ActionHead((TensorSpec((1000,), bool), TensorSpec((1000,), jnp.bfloat16)))
     choice = head(np.zeros(3000, jnp.bfloat16), log_scale=np.ones((), jnp.bfloat16))
-    close(choice.entropy(), 1000 * (np.log(2) + stats.norm.entropy(0, np.e)))
+    close(choice.entropy(), 1000 * (np.log(2) + np.log(2 * np.pi * np.e**3) / 2))
     assert choice.mode()[1].dtype == jnp.bfloat16
 
 
