@@ -20,7 +20,7 @@ from jaxagents._core.errors import is_traced
 from jaxagents._core.types import PyTree
 
 _HASH = 20  # What making a random number costs, in plain operations.
-_constant, _same = jax.jit(lambda: 0), jax.jit(lambda x: x)
+_constant = jax.jit(lambda: 0)
 # Made at import, since a new context empties JAX's caches: all would be compiled a second time.
 _VERSION = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
 
@@ -83,7 +83,7 @@ def forget_narrowed(array: np.ndarray) -> None:
         return
     for forget in (gc.collect, jax.clear_caches):
         with outside_any_trace(), np.errstate(over="ignore"):
-            if np.asarray(_same(array)).tobytes() == array.astype(dtype).tobytes():
+            if np.asarray(jax.device_put(array)).tobytes() == array.astype(dtype).tobytes():
                 return
         forget()
 
