@@ -35,7 +35,7 @@ plugins:
             members_order: source
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, returns_named_value: false, returns_multiple_items: false}
-            filters: ["!^_"]
+            filters: ["!^_", "^__(call|getitem)__$"]
 
 not_in_nav: examples/*
 nav:

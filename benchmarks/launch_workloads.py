@@ -355,7 +355,7 @@ WORKLOADS = [
         3 * ROWS + 15,
         sequential=True,
     ),
-    W("successor_values, for each chunk", on_steps(successors), 16, waits=1),
+    W("successor_values, for each chunk", on_steps(successors), 32, waits=1),
     W("discrete head: sample, log_prob, mode", acting(moves), 8),
     W("discrete head: entropy, kl", judging(moves), 5),
     W("squashed head: sample, log_prob, mode", acting(joints), 7),

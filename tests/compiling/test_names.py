@@ -31,7 +31,7 @@ ENV = ja.envs.Env(
 )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def run():
     collector = ja.envs.make_collector(ENV, 1)
     return collector, collector.init(KEY)
