@@ -19,7 +19,8 @@ if __name__ == "__main__":
         place = 1.1 * max(float(ratio), 1), bar.get_center()[1]
         axes.text(*place, f"{ratio}x {peer}", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.15, 300), xlabel="speed over the fastest peer, on two CPU cores")
-    axes.set_xticks([0.2, 0.5, 1, 2, 5, 10, 20], ["0.2", "0.5", "1", "2", "5", "10", "20"])
+    axes.set(xscale="log", xlim=(0.15, 900), xlabel="speed over the fastest peer, on two CPU cores")
+    ticks = [0.2, 0.5, 1, 2, 5, 10, 20, 50]
+    axes.set_xticks(ticks, [str(x) for x in ticks])
     axes.spines[["top", "right"]].set_visible(False)
     axes.figure.savefig(DOCS / "speed.png", dpi=100)
