@@ -33,7 +33,7 @@ def marked(page):
     """A page that imports an environment suite runs only where the suites are installed."""
     needs_suites = re.search("import (navix|ale_py|pgx)|from mujoco_playground", code_of(page))
     marks = [pytest.mark.suites] if needs_suites else []
-    if needs_suites or "import gymnax" in code_of(page):
+    if needs_suites or re.search("import (gymnax|optax)", code_of(page)):
         marks.append(pytest.mark.lenient)
     if page.stem == "tutorial":
         marks.append(pytest.mark.slow)

@@ -165,7 +165,7 @@ def imported(make):
 
 @pytest.mark.lenient
 @pytest.mark.parametrize("folder", NEW_LAYOUTS, ids=lambda folder: folder.name)
-@pytest.mark.parametrize("make", map(in_its_suite, collectors.COMPILED + collectors.ON_THE_HOST))
+@pytest.mark.parametrize("make", [*map(in_its_suite, collectors.COMPILED + collectors.ON_THE_HOST)])
 def test_a_pickled_collector_of_each_suite_goes_on(folder, make):
     path = folder / "collectors" / f"{imported(make).__name__}.pickle"
     run, due = pickle.loads(path.read_bytes())
@@ -175,7 +175,7 @@ def test_a_pickled_collector_of_each_suite_goes_on(folder, make):
 
 
 @pytest.mark.lenient
-@pytest.mark.parametrize("make", map(in_its_suite, collectors.COMPILED[1:]))
+@pytest.mark.parametrize("make", [*map(in_its_suite, collectors.COMPILED[1:])])
 def test_a_jax_collector_pickles_as_its_arguments(make):
     collector = imported(make)()
     stored = pickle.dumps(collector)
