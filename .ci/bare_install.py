@@ -10,7 +10,7 @@ steps = ja.Steps.from_flat([0] * 6, [0] * 6, [1, 2, 3, 4, 5, 6], lengths=[1, 3, 
 assert ja.pack_history(steps, 0.5).returns.tolist() == [4.5, 8, 1, 5, 6, 4]
 
 for library, use in {
-    "gymnasium": lambda: ja.envs.GymnasiumCollector(None),
+    "gymnasium": lambda: ja.specs.to_gymnasium(ja.specs.TensorSpec(())),
     "gymnax": lambda: ja.specs.to_gymnax(ja.specs.TensorSpec(())),
     "minari": lambda: ja.data.from_minari("any-v0"),
 }.items():
