@@ -87,7 +87,8 @@ def _plan(flags: runs.Flags, values: jax.Array, rank: int, size: int) -> Any:
     ranks = jnp.arange(1, -(-length // size) * size + 1, dtype=jnp.int32)
     method = "compare_all" if length <= 128 else "scan_unrolled"
     rows = _by_lane(lambda lane: jnp.searchsorted(lane, ranks, method=method))(counts)
-    room = spread(jnp.zeros_like(rows, values.dtype), rows.shape + values.shape[rank:])
+    # A product keeps the lanes' explicit sharding, which JAX 0.11's `zeros_like` drops.
+    room = spread((0 * rows).astype(values.dtype), rows.shape + values.shape[rank:])
     return jnp.minimum(rows, length - 1), counts.max(), room
 
 
