@@ -262,6 +262,9 @@ def _running_sum(before: Sum, x: jax.Array, afresh: jax.Array, decay: Any = None
     It goes on from `before`, and starts from zero wherever `afresh`. Both methods keep digits that
     a plain sum loses: added one by one, a million float32s are off by 1%.
     """
+    # The totals may be replicated. Adding a zero from each lane shards them like the lanes.
+    zero = spread(afresh[0] & False, x.shape[1:])
+    before = jax.tree.map(lambda total: total + zero.astype(total.dtype), before)
     return dispatch("auto", _compensated, _in_blocks, *vary_alike((before, x, afresh, decay)))
 
 

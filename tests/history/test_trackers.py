@@ -222,3 +222,22 @@ def test_both_platforms_sums_keep_their_digits(method, discount):
     sums, last = jax.jit(method)(Sum.of(np.full((3, 2), 1e4, np.float32)), x, afresh, decay)
     np.testing.assert_allclose(sums, expected, rtol=2e-4 if discount else 1e-6)
     np.testing.assert_array_equal(last.value, sums[-1])
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("first", [None, 0.1])
+def test_replicated_statistics_take_lanes_that_are_sharded_explicitly(first):
+    @jax.jit
+    def twice(tracker, scaler, steps):
+        for _ in range(2):
+            (tracker, episodes), (scaler, scaled) = tracker.update(steps), scaler.update(steps, 0.9)
+        return episodes, scaled
+
+    fresh = ja.EpisodeTracker.init(4), ja.ReturnScaler.init(4)
+    steps = random_steps(0, (11, 4), 0.2, 0.1, first=first)
+    explicit = jax.sharding.AxisType.Explicit
+    mesh = jax.make_mesh((2,), ("x",), (explicit,), devices=jax.devices("cpu")[:2])
+    replicated = jax.device_put(fresh, jax.NamedSharding(mesh, jax.P()))
+    sharded = jax.device_put(steps, jax.NamedSharding(mesh, jax.P(None, "x")))
+    found, due = jax.device_get((twice(*replicated, sharded), twice(*fresh, steps)))
+    chex.assert_trees_all_close(found, due, rtol=1e-5)
